@@ -1,0 +1,47 @@
+"""retlab: pre-train and evaluate encoders for fundus photographs. For research, not for diagnosis.
+
+Names are imported on first use, so `import retlab` loads neither torch nor Ray.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from retlab.encoders.encoder import Encoder as Encoder
+    from retlab.encoders.loading import load_encoder as load_encoder
+    from retlab.encoders.preprocessing import Preprocessing as Preprocessing
+    from retlab.errors import RetlabError as RetlabError
+    from retlab.errors import UserError as UserError
+    from retlab.frequency.scores import token_scores as token_scores
+    from retlab.stages.benchmark import benchmark as benchmark
+    from retlab.stages.prepare import prepare as prepare
+    from retlab.stages.pretrain import pretrain as pretrain
+    from retlab.tracking import ui as ui
+
+_HOMES = {
+    "Encoder": "encoders.encoder",
+    "Preprocessing": "encoders.preprocessing",
+    "RetlabError": "errors",
+    "UserError": "errors",
+    "benchmark": "stages.benchmark",
+    "load_encoder": "encoders.loading",
+    "prepare": "stages.prepare",
+    "pretrain": "stages.pretrain",
+    "token_scores": "frequency.scores",
+    "ui": "tracking",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'retlab' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"retlab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

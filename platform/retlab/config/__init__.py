@@ -1,0 +1,1 @@
+"""Strict settings, and the recipes that fill them."""

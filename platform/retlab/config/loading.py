@@ -1,0 +1,104 @@
+"""Recipes and `--set` overrides, resolved into checked settings."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from retlab import workspace
+from retlab.config.settings import PretrainSettings, Section
+from retlab.errors import UserError
+from retlab.records import flatten
+from retlab.storage import Location, PathLike
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+Overrides = Mapping[str, Any] | Iterable[str] | None
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load_recipe(recipe: PathLike, overrides: Overrides = None) -> PretrainSettings:
+    return resolve(PretrainSettings, overrides, _read_recipe(_find_recipe(recipe)))
+
+
+def resolve(schema: type[SectionT], overrides: Overrides, base: Mapping[str, Any] | None = None) -> SectionT:
+    """Apply overrides, given as a mapping or as KEY=VALUE strings, and check the result."""
+    try:
+        return schema.model_validate(_merged(base or {}, _parse_overrides(overrides)))
+    except ValidationError as error:
+        known = list(flatten(schema().model_dump()))
+        raise UserError("\n".join(_explain(problem, known) for problem in error.errors())) from None
+
+
+def to_yaml(settings: Section) -> str:
+    return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False)
+
+
+def _find_recipe(recipe: PathLike, beside: Location | None = None) -> Location:
+    name = str(recipe)
+    if name in recipe_names():
+        return Location.of(RECIPES / f"{name}.yaml")
+    for file in ([beside / name] if beside else []) + [workspace.source(recipe)]:
+        if file.is_file():
+            return file
+    raise UserError(f"There is no recipe '{name}'. Give a YAML file, or one of: {', '.join(recipe_names())}.")
+
+
+def _read_recipe(file: Location, depth: int = 0) -> dict[str, Any]:
+    if depth > 16:
+        raise UserError(f"The recipe {file} extends itself.")
+    try:
+        tree = yaml.safe_load(file.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"The recipe {file} is not valid YAML: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"The recipe {file} must hold settings, such as 'train: {{epochs: 10}}'.")
+    parent = tree.pop("extends", None)
+    return _merged(_read_recipe(_find_recipe(str(parent), file.parent), depth + 1) if parent else {}, tree)
+
+
+def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
+    if overrides is None or isinstance(overrides, Mapping):
+        return dict(overrides or {})
+    parsed: dict[str, Any] = {}
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise UserError(f"--set takes KEY=VALUE, such as train.steps=100, not '{override}'.")
+        try:
+            parsed[key.strip()] = yaml.safe_load(text)
+        except yaml.YAMLError:
+            parsed[key.strip()] = text
+    return parsed
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A deep merge, in which a dotted key stands for nested ones."""
+    result = dict(base)
+    for dotted, value in changes.items():
+        key, _, rest = str(dotted).partition(".")
+        change = {rest: value} if rest else value
+        if isinstance(change, Mapping) and change:
+            change = _merged(result[key] if isinstance(result.get(key), Mapping) else {}, change)
+        result[key] = change
+    return result
+
+
+def _explain(problem: Mapping[str, Any], known: list[str]) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        if isinstance(problem["input"], Mapping):
+            key = next(iter(flatten(problem["input"], f"{key}.")), key)
+        close = [name for name in known if name.endswith(f".{key}")] or difflib.get_close_matches(key, known, n=1)
+        return f"Unknown setting '{key}'. " + (f"Did you mean '{close[0]}'?" if close else "See docs/settings.md.")
+    if problem["type"] == "value_error":
+        return f"{f'Setting {key}' if key else 'Settings'}: {problem['ctx']['error']}."
+    return f"Setting {key}: {problem['msg'][0].lower()}{problem['msg'][1:]}, not {problem['input']!r}."

@@ -1,0 +1,197 @@
+"""Every setting, with its limits. The defaults are the RetMAE paper's (Lee et al., ICLR 2026)."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+OpenFraction = Annotated[float, Field(gt=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Device = Literal["auto", "cpu", "cuda"]
+Precision = Literal["auto", "bfloat16", "float16", "float32"]
+Bound = Literal["donsker-varadhan", "infonce"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class PrepareSettings(Section):
+    long_side: Annotated[int, Field(ge=32, le=8192)] = 512
+    """Photographs are reduced to this many pixels on their long side, and never enlarged."""
+
+
+class ModelSettings(Section):
+    encoder: str = "dinov2-base"
+    """The ViT to start from: a built-in name, a run folder, `timm:NAME` or `NAME@PATH`."""
+    pretrained: bool = True
+    """False starts from random weights, with no download."""
+    encoder_args: dict[str, Any] = {}
+    """Arguments for `timm.create_model`, for a `timm:` encoder or random weights."""
+    image_size: PositiveInt = 224
+    """Side of the square input. A multiple of the patch size."""
+    mask_ratio: OpenFraction = 0.8
+    """Share of patches hidden from the student."""
+    decoder_depth: PositiveInt = 8
+    """Decoder blocks."""
+    decoder_width: Annotated[int, Field(gt=0, multiple_of=4)] = 512
+    """Decoder width."""
+    decoder_heads: PositiveInt = 16
+    """Decoder attention heads."""
+    critic_width: PositiveInt = 1024
+    """Hidden units of each critic."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.decoder_width % self.decoder_heads:
+            raise ValueError(f"decoder_width {self.decoder_width} must be a multiple of decoder_heads")
+        return self
+
+
+class AugmentSettings(Section):
+    rotation: Annotated[float, Field(ge=0, le=180)] = 10
+    """Largest rotation, in degrees either way."""
+    min_scale: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """Smallest crop, as a share of the area."""
+    max_aspect: Annotated[float, Field(ge=1, le=4)] = 4 / 3
+    """Largest ratio of a crop's sides."""
+    flip: Fraction = 0.5
+    """Chance of a horizontal flip."""
+    brightness: Fraction = 0.3
+    """Brightness is multiplied by 1 ± this."""
+    contrast: Fraction = 0.3
+    """Contrast is multiplied by 1 ± this."""
+    saturation: Fraction = 0.3
+    """Saturation is multiplied by 1 ± this."""
+
+
+class FrequencySettings(Section):
+    cutoff: PositiveFloat = 14.0470
+    """Butterworth cutoff, in cycles per image."""
+    order: Annotated[int, Field(ge=1, le=20)] = 2
+    """Butterworth order."""
+    fov_threshold: Fraction = 0.0869
+    """A pixel is inside the field of view above this share of the largest grey."""
+    fov_sigma: PositiveFloat = 10.1332
+    """Blur of the field of view, in pixels at 224."""
+    boundary: Fraction = 0.6701
+    """The map is zero where the soft field of view is at most this."""
+    blur_sigma: PositiveFloat = 0.5185
+    """Blur of the green channel, in pixels at 224."""
+    blur_radius: NonNegativeInt = 1
+    """Radius of that blur, in pixels at 224."""
+    ratio: Annotated[float, Field(gt=0, le=1)] = 0.25
+    """Share of tokens that count as high-frequency."""
+
+
+class LossSettings(Section):
+    hmi_weight: NonNegativeFloat = 0.1
+    """Weight of HighFreqMI. Zero runs no scoring and no teacher."""
+    hmi_start: Annotated[float, Field(ge=0, lt=1)] = 0.4
+    """Share of the run before HighFreqMI starts."""
+    teacher_momentum: Fraction = 0.994
+    """The teacher's first momentum. It rises to 1 along a cosine."""
+    aux_weight: NonNegativeFloat = 0
+    """Weight of the auxiliary term."""
+    aux_encoder: str = "start"
+    """The frozen encoder of that term. `start` is the starting encoder."""
+    bound: Bound = "donsker-varadhan"
+    """The bound on mutual information: `donsker-varadhan` (equation 3) or `infonce` (per row)."""
+    normalise_targets: bool = True
+    """Give each target patch zero mean and unit variance."""
+
+
+class OptimizerSettings(Section):
+    lr: PositiveFloat = 3e-4
+    """The encoder's peak rate."""
+    head_lr: PositiveFloat | None = None
+    """The peak rate of the decoder and critics. Unset, it is `lr`."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
+    """Factor on the rate for each encoder layer further from the output."""
+    freeze_encoder: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Share of the run in which the encoder is frozen."""
+    warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    """Share of a part's training steps over which its rate rises."""
+    first_lr_factor: Fraction = 1 / 300
+    """The first rate, as a share of the peak."""
+    last_lr_factor: Fraction = 1 / 30
+    """The last rate, as a share of the peak."""
+    first_weight_decay: NonNegativeFloat = 1e-5
+    """Weight decay at the first step."""
+    last_weight_decay: NonNegativeFloat = 0.01
+    """Weight decay at the last step."""
+    clip_norm: PositiveFloat = 3
+    """Largest gradient norm."""
+
+
+class TrainSettings(Section):
+    epochs: PositiveInt = 100
+    """Passes over the photographs."""
+    steps: PositiveInt | None = None
+    """Optimiser steps. Overrides `epochs`."""
+    batch_size: PositiveInt = 768
+    """Photographs per step, over all workers."""
+    accumulation: PositiveInt = 1
+    """Passes into which each step's batch is split."""
+    workers: PositiveInt | None = None
+    """Training processes. Unset, one per GPU, or one on CPUs."""
+    cpus_per_worker: PositiveInt | None = None
+    """Threads of each worker. Unset, they follow from the machine."""
+    device: Device = "auto"
+    """`cpu`, `cuda`, or `auto` for GPUs where the cluster has them."""
+    precision: Precision = "auto"
+    """`auto` is bfloat16 where the hardware has it, else float16 on a GPU, else float32."""
+    checkpoint_every: PositiveInt = 500
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 2
+    """Checkpoints that are kept."""
+    max_failures: NonNegativeInt = 3
+    """Restarts after a lost worker."""
+
+
+class TrackingSettings(Section):
+    experiment: Annotated[str, Field(min_length=1)] = "retlab"
+    """The MLflow experiment."""
+    pictures: bool | None = None
+    """Log pictures that show photographs. Unset, only to a store on this machine."""
+
+
+class PretrainSettings(Section):
+    seed: Seed = 0
+    """Decides the random weights, order, augmentation and masks."""
+    prepare: PrepareSettings = PrepareSettings()
+    model: ModelSettings = ModelSettings()
+    augment: AugmentSettings = AugmentSettings()
+    frequency: FrequencySettings = FrequencySettings()
+    loss: LossSettings = LossSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    train: TrainSettings = TrainSettings()
+    tracking: TrackingSettings = TrackingSettings()
+
+    @model_validator(mode="after")
+    def _batch_splits_evenly(self) -> Self:
+        train = self.train
+        if train.batch_size % (train.accumulation * (train.workers or 1)):
+            raise ValueError(
+                f"train.batch_size ({train.batch_size}) must be a multiple of "
+                f"train.workers ({train.workers or 1}) times train.accumulation ({train.accumulation})"
+            )
+        if (self.loss.hmi_weight or self.loss.aux_weight) and train.batch_size < 2 * train.accumulation:
+            raise ValueError("mutual information needs two photographs in each pass: raise train.batch_size")
+        return self
+
+    def decisive(self) -> dict[str, Any]:
+        """The settings that decide the result. The others may change when a run is resumed."""
+        operation = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "max_failures"}
+        return self.model_dump(mode="json", exclude={"train": operation, "tracking": True})

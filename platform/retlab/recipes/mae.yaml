@@ -1,0 +1,3 @@
+# The paper's baseline: a plain masked autoencoder.
+loss:
+  hmi_weight: 0

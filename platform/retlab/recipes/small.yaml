@@ -1,0 +1,11 @@
+# For a laptop or one GPU.
+extends: base
+model:
+  encoder: dinov2-small
+  decoder_depth: 2
+  decoder_width: 192
+  decoder_heads: 3
+train:
+  epochs: 5
+  batch_size: 64
+  checkpoint_every: 25

@@ -1,0 +1,116 @@
+"""The `retlab.json` in each output folder: its kind, format version, inputs, provenance and state."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from retlab.errors import UserError
+from retlab.storage import PARTIAL_SUFFIX, Location
+
+RECORD = "retlab.json"
+FORMAT_VERSIONS = {"dataset": 1, "run": 1}
+PACKAGES = ("retlab", "ray", "torch", "timm", "kornia", "numpy", "pillow", "pyarrow", "scikit-learn", "mlflow")
+
+
+@dataclass
+class Record:
+    kind: str
+    format_version: int
+    inputs: dict[str, Any]  # all that decides the result: the same inputs resume, others are refused
+    provenance: dict[str, Any]
+    complete: bool = False
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, folder: Location) -> None:
+        (folder / RECORD).write_json(asdict(self))
+
+
+def read_record(folder: Location) -> Record | None:
+    if not (folder / RECORD).is_file():
+        return None
+    stored = (folder / RECORD).read_json()
+    try:
+        kind, version = stored["kind"], stored["format_version"]
+        if version > FORMAT_VERSIONS.get(kind, 0):
+            raise UserError(f"{folder} was written by a newer retlab ({kind} format {version}). Upgrade to open it.")
+        return Record(**stored)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder / RECORD} is damaged, or isn't retlab's.") from error
+
+
+def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> Record | None:
+    """The record of an earlier job with these inputs, or None for a free folder. Anything else is refused.
+
+    Only the given top-level inputs are compared, so settings can be checked before the data is known.
+    """
+    record = read_record(folder)
+    if record is None:
+        if folder.is_file() or any(not entry.path.endswith(PARTIAL_SUFFIX) for entry in folder.files()):
+            raise UserError(f"{folder} already holds files that aren't a retlab {kind}. Choose another --out.")
+        return None
+    if record.kind != kind:
+        raise UserError(f"{folder} holds a retlab {record.kind}, not a {kind}. Choose another --out.")
+    before = flatten({key: record.inputs.get(key) for key in inputs})
+    now = flatten(json.loads(json.dumps(inputs)))
+    changes = [
+        f"  {key.removeprefix('settings.')}: {before.get(key)} there, {now.get(key)} now"
+        for key in sorted(before.keys() | now.keys())
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        remedy = "Choose another --out, or repeat the earlier command to resume it."
+        raise UserError("\n".join([f"{folder} holds a {kind} that was made differently:", *changes, remedy]))
+    return record
+
+
+def claim(folder: Location, kind: str, inputs: Mapping[str, Any]) -> Record:
+    """The folder's record, written now if the folder is new."""
+    record = existing_record(folder, kind, inputs)
+    if record is None:
+        record = Record(kind, FORMAT_VERSIONS[kind], dict(inputs), provenance())
+        record.write(folder)
+    return record
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def fingerprint(value: Any) -> str:
+    """A short digest of bytes, or of anything that JSON can hold."""
+    content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(content).hexdigest()[:20]
+
+
+def provenance() -> dict[str, Any]:
+    versions = {"python": sys.version.split()[0]}
+    for package in PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    return {"created": datetime.now(UTC).isoformat(timespec="seconds"), "commit": _commit(), "versions": versions}
+
+
+def _commit() -> str | None:
+    checkout = Path(__file__).parents[2]
+    try:
+        if (checkout / ".git").exists():
+            command = ["git", "-C", str(checkout), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+        origin = json.loads(metadata.distribution("retlab").read_text("direct_url.json") or "{}")
+        return str(origin["vcs_info"]["commit_id"])
+    except (OSError, KeyError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        return None
