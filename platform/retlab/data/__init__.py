@@ -1,0 +1,1 @@
+"""Photographs, prepared datasets and the views that training sees."""

@@ -1,0 +1,46 @@
+"""A prepared dataset, opened for reading."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from retlab.errors import UserError
+from retlab.records import Record, read_record
+from retlab.storage import Location
+
+MANIFEST = "manifest.parquet"
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Location
+    record: Record
+
+    @classmethod
+    def open(cls, folder: Location) -> Dataset:
+        record = read_record(folder)
+        if record is None or record.kind != "dataset":
+            raise UserError(f"{folder} is not a prepared dataset or a folder of photographs.")
+        if not record.complete:
+            raise UserError(f"The dataset {folder} is unfinished. Repeat its `retlab prepare` command to resume it.")
+        return cls(folder, record)
+
+    @property
+    def name(self) -> str:
+        return str(self.record.details["name"])
+
+    @property
+    def synthetic(self) -> bool:
+        return bool(self.record.details["synthetic"])
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the stored photographs and the manifest."""
+        return str(self.record.details["fingerprint"])
+
+    @functools.cached_property
+    def manifest(self) -> pa.Table:
+        return (self.folder / MANIFEST).read_table()

@@ -1,0 +1,133 @@
+"""Finding photographs, and decoding them to upright 8-bit RGB with no metadata."""
+
+from __future__ import annotations
+
+import io
+import warnings
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, UnidentifiedImageError
+
+from retlab.errors import UserError, first_line
+from retlab.storage import FileEntry, Location, PathLike
+
+ImageLike = PathLike | Image.Image | NDArray[np.uint8]
+
+FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "GIF", "WEBP")
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pnm", ".gif", ".webp"}
+SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information"}
+MAX_PIXELS = 160_000_000
+JPEG_QUALITY = 95
+
+EXIF_ORIENTATION = 0x0112
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Unreadable(Exception):
+    """The message is the reason, and quotes nothing from the file's header."""
+
+
+@dataclass(frozen=True)
+class Photograph:
+    image: Image.Image  # may be smaller than `size`
+    size: tuple[int, int]  # the file's width and height, upright
+
+
+def is_hidden(path: str) -> bool:
+    return any(part.startswith((".", "~$")) or part.lower() in SYSTEM_FOLDERS for part in path.split("/"))
+
+
+def find_photographs(files: list[FileEntry]) -> list[FileEntry]:
+    return [
+        file
+        for file in files
+        if not is_hidden(file.path) and (PurePosixPath(file.path).suffix.lower() in SUFFIXES or file.path.endswith("/"))
+    ]
+
+
+def read_photograph(file: IO[bytes], long_side: int | None = None) -> Photograph:
+    """With `long_side`, a JPEG is decoded at the smallest of its built-in scales that is at least that large."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's, on large images and odd EXIF
+            image = Image.open(file, formats=FORMATS)
+            check_pixel_count(image.width * image.height)
+            size = image.size
+            if long_side is not None:
+                image.draft("RGB", reduced_size(size, long_side))
+            image.load()
+            turn = UPRIGHT.get(image.getexif().get(EXIF_ORIENTATION, 1))
+    except UnidentifiedImageError as error:
+        raise Unreadable("not an image in a supported format") from error
+    except Image.DecompressionBombError as error:
+        raise Unreadable(f"more than the limit of {MAX_PIXELS // 10**6} megapixels") from error
+    except Unreadable:
+        raise
+    except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
+        raise Unreadable(f"damaged or truncated: {first_line(error)}") from error
+    rgb = to_rgb(image)
+    if turn is not None:
+        rgb = rgb.transpose(turn)
+        size = size if (rgb.width >= rgb.height) == (size[0] >= size[1]) else (size[1], size[0])
+    return Photograph(rgb, size)
+
+
+def check_pixel_count(pixels: int) -> None:
+    if pixels > MAX_PIXELS:
+        raise Unreadable(f"{pixels // 10**6} megapixels, more than the limit of {MAX_PIXELS // 10**6}")
+
+
+def to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255
+        values = np.nan_to_num(np.asarray(image, np.float32)).clip(0)
+        peak = float(values.max())
+        white = next((top for top in (1, 2**8 - 1, 2**12 - 1, 2**16 - 1) if peak <= top), peak)
+        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "black"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def reduced_size(size: tuple[int, int], long_side: int) -> tuple[int, int]:
+    scale = min(1, long_side / max(size))
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def encode_jpeg(image: Image.Image) -> bytes:
+    content = io.BytesIO()
+    bare = Image.frombytes("RGB", image.size, image.tobytes())  # Pillow would carry a comment over
+    bare.save(content, "JPEG", quality=JPEG_QUALITY, subsampling="4:4:4")
+    return content.getvalue()
+
+
+def decode_stored(content: bytes, long_side: int | None = None) -> Image.Image:
+    """A photograph from a shard."""
+    image = Image.open(io.BytesIO(content), formats=["JPEG"])
+    if long_side is not None:
+        image.draft("RGB", reduced_size(image.size, long_side))
+    return image
+
+
+def as_rgb_image(item: ImageLike) -> Image.Image:
+    if isinstance(item, np.ndarray):
+        if item.dtype != np.uint8 or item.ndim not in (2, 3):
+            raise UserError(f"An image array must be uint8 [H, W, 3], not {item.dtype} {list(item.shape)}.")
+        item = Image.fromarray(item)
+    if isinstance(item, Image.Image):
+        return to_rgb(item)
+    try:
+        return read_photograph(io.BytesIO(Location.of(item).read_bytes())).image
+    except Unreadable as error:
+        raise UserError(f"Can't read {item}: {error}.") from error

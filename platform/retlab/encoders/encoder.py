@@ -1,0 +1,83 @@
+"""The one interface of all encoders."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+
+from retlab.data.photographs import ImageLike, as_rgb_image
+from retlab.encoders.precision import autocast
+from retlab.encoders.preprocessing import Preprocessing
+from retlab.storage import Location
+
+
+@dataclass(eq=False, repr=False)
+class Encoder:
+    """A network from normalised images [N, 3, S, S] to features [N, D], with the preprocessing that it expects."""
+
+    name: str
+    model: nn.Module
+    preprocessing: Preprocessing = Preprocessing()
+    projection: nn.Module | None = None  # a CLIP model's, from features to the space that it shares with text
+
+    def __post_init__(self) -> None:
+        self.model.eval()
+
+    def __repr__(self) -> str:
+        return f"Encoder({self.name!r})"
+
+    def embed(self, images: Iterable[ImageLike] | ImageLike, batch_size: int = 16) -> NDArray[np.float32]:
+        """Features [N, D] of paths, Pillow images or uint8 arrays, computed in float32 where the model is."""
+        single = isinstance(images, str | os.PathLike | Location | Image.Image) or getattr(images, "ndim", 0) == 3
+        remaining = iter([images] if single else images)  # type: ignore[arg-type]
+        parts = []
+        while batch := list(itertools.islice(remaining, batch_size)):
+            parts.append(self.embed_pixels(np.stack([self.preprocessing.pixels(as_rgb_image(item)) for item in batch])))
+        return np.concatenate(parts) if parts else np.empty((0, self.width), np.float32)
+
+    @torch.inference_mode()
+    def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
+        """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
+        device = next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
+        with autocast(device, dtype):
+            features: Tensor = self.model(self.normalise(torch.tensor(pixels, device=device)))
+        return features.float().cpu().numpy()
+
+    def normalise(self, pixels: Tensor) -> Tensor:
+        """uint8 [N, S, S, 3] to the model's input."""
+        mean, std = (torch.tensor(v, device=pixels.device) for v in (self.preprocessing.mean, self.preprocessing.std))
+        return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
+
+    def after_projection(self) -> Encoder:
+        """The encoder whose features are a CLIP model's projected ones. Any other is returned as it is."""
+        if self.projection is None:
+            return self
+        return Encoder(self.name, nn.Sequential(self.model, self.projection), self.preprocessing)
+
+    @functools.cached_property
+    def width(self) -> int:
+        size = self.preprocessing.size
+        return int(self.embed_pixels(np.zeros((1, size, size, 3), np.uint8)).shape[1])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Equal for encoders that give equal features."""
+        digest = hashlib.sha256(f"{self.preprocessing} {self._identity()}".encode())
+        for name, tensor in sorted(self.model.state_dict().items()):
+            digest.update(name.encode())
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:20]
+
+    def _identity(self) -> str:
+        """What shapes the features apart from the weights."""
+        return f"{self.name} {self.model}"

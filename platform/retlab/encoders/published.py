@@ -1,0 +1,70 @@
+"""Building a catalogue entry from its file."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from retlab.encoders.catalogue import CATALOGUE, Published
+from retlab.encoders.conversion import from_openai_clip, from_transformers
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.timm_models import from_tensors
+from retlab.encoders.weights import Tensors, download, load_strictly, read_tensors, required, without
+from retlab.errors import UserError
+from retlab.storage import Location
+
+HEAD_WIDTH = 64  # of every ViT in the catalogue; no tensor's shape shows it
+
+
+def load_published(
+    name: str, path: Location | None, pretrained: bool, size: int | None, model_args: dict[str, Any]
+) -> Encoder:
+    entry = CATALOGUE[name]
+    preprocessing = replace(entry.preprocessing, size=size or entry.preprocessing.size)
+    is_vit = entry.architecture.startswith("vit_")
+    args = entry.model_args | ({"img_size": preprocessing.size} if is_vit else {})
+    if not pretrained:
+        return from_tensors(name, entry.architecture, args | model_args, None, preprocessing)
+
+    tensors, projection = published_tensors(name, entry, path), None
+    if entry.layout == "transformers":
+        tensors = from_transformers(tensors)
+    if entry.layout == "openai-clip":
+        weight = required(tensors, "proj", name).T
+        projection = nn.Linear(required(tensors, "ln_post.weight", name).numel(), len(weight), bias=False)
+        load_strictly(projection, {"weight": weight}, f"{name} (proj)")
+        tensors = from_openai_clip(without(tensors, ["proj"]))
+    if is_vit:
+        args |= _vit_shape(tensors, name)
+    antialias = entry.layout != "transformers"  # as each library resamples positions
+    encoder = from_tensors(name, entry.architecture, args | model_args, tensors, preprocessing, antialias)
+    encoder.projection = projection
+    return encoder
+
+
+def published_tensors(name: str, entry: Published, path: Location | None) -> Tensors:
+    if path is None:
+        if entry.repository is None:
+            raise UserError(f"'{name}' has no download. Get its weights from {entry.page} and give it as {name}@PATH.")
+        path = download(name, entry.repository, entry.file)
+    elif (path / entry.file).is_file():
+        path = path / entry.file
+    tensors = read_tensors(path, entry.under)
+    for prefix in entry.prefixes:
+        tensors = {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    return without(tensors, entry.drop)
+
+
+def _vit_shape(tensors: Tensors, name: str) -> dict[str, Any]:
+    patch_embedding = required(tensors, "patch_embed.proj.weight", name)
+    width = len(patch_embedding)
+    return {
+        "patch_size": patch_embedding.shape[-1],
+        "embed_dim": width,
+        "num_heads": max(1, width // HEAD_WIDTH),
+        "mlp_ratio": len(required(tensors, "blocks.0.mlp.fc1.weight", name)) / width,
+        "depth": 1 + max(int(match[1]) for key in tensors if (match := re.match(r"blocks\.(\d+)\.", key))),
+    }

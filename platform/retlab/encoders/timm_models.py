@@ -1,0 +1,144 @@
+"""Encoders that timm can build, and the folder format that `timm.create_model("local-dir:...")` reads."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import timm
+from safetensors.torch import save
+from timm.layers import resample_abs_pos_embed
+from timm.models.vision_transformer import VisionTransformer
+from torch import nn
+
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.preprocessing import Preprocessing
+from retlab.encoders.weights import Tensors, load_strictly, read_tensors
+from retlab.errors import UserError, first_line
+from retlab.storage import Location
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CROP_MODES: dict[str, Any] = {"center": "crop", "squash": "stretch", "border": "pad"}
+
+
+@dataclass(eq=False, repr=False)
+class TimmEncoder(Encoder):
+    architecture: str = ""
+    model_args: dict[str, Any] = field(default_factory=dict)
+
+    def save(self, folder: Location) -> None:
+        fit = self.preprocessing
+        config = {
+            "architecture": self.architecture,
+            "num_classes": 0,
+            "num_features": self.model.num_features,
+            "model_args": self.model_args,
+            "pretrained_cfg": {
+                "input_size": [3, fit.size, fit.size],
+                "fixed_input_size": True,
+                "interpolation": fit.interpolation,
+                "crop_pct": fit.crop_share,
+                "crop_mode": {ours: timms for timms, ours in CROP_MODES.items()}.get(fit.fit, "border"),
+                "mean": fit.mean,
+                "std": fit.std,
+                "num_classes": 0,
+            },
+            "retlab_preprocessing": asdict(fit),
+        }
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in self.model.state_dict().items()}
+        (folder / WEIGHTS).write_bytes(save(tensors))
+        (folder / CONFIG).write_json(config)
+
+    def _identity(self) -> str:
+        return f"{self.architecture} {json.dumps(self.model_args, sort_keys=True)}"
+
+
+def from_timm(name: str, source: str, pretrained: bool, size: int | None, model_args: dict[str, Any]) -> TimmEncoder:
+    """Any name that `timm.create_model` takes. timm loads strictly, apart from the classifier."""
+    args = dict(model_args)
+    if size is not None:
+        args["img_size"] = size
+    try:
+        model = _create(source, args, pretrained)
+    except UserError as error:
+        if size is None or "img_size" not in str(error):
+            raise
+        del args["img_size"]  # a CNN takes any size
+        model = _create(source, args, pretrained)
+    config: Any = model.pretrained_cfg
+    preprocessing = _preprocessing(config, size)
+    if ":" in source:  # a hub or folder model carries its own arguments
+        read_config = timm.models.load_model_config_from_hf if source.startswith("hf") else _folder_config
+        args = read_config(source.partition(":")[2])[2] | args
+    return TimmEncoder(name, model, preprocessing, architecture=config["architecture"], model_args=args)
+
+
+def from_folder(name: str, folder: Location, size: int | None, model_args: dict[str, Any]) -> TimmEncoder:
+    config = (folder / CONFIG).read_json()
+    if "architecture" not in config:
+        raise UserError(f"{folder} isn't in timm's layout. For a built-in encoder's files, use NAME@{folder}.")
+    if stored := config.get("retlab_preprocessing"):
+        preprocessing = Preprocessing(**stored | {key: tuple(stored[key]) for key in ("mean", "std")})
+    else:
+        preprocessing = _preprocessing(config.get("pretrained_cfg", config), None)
+    args = config.get("model_args", {}) | model_args
+    if size is not None and size != preprocessing.size:
+        args, preprocessing = args | {"img_size": size}, replace(preprocessing, size=size)
+    classifier = config.get("pretrained_cfg", {}).get("classifier")
+    tensors = {key: value for key, value in read_tensors(folder).items() if not key.startswith(f"{classifier}.")}
+    return from_tensors(name, config["architecture"], args, tensors, preprocessing)
+
+
+def from_tensors(
+    name: str,
+    architecture: str,
+    model_args: dict[str, Any],
+    tensors: Tensors | None,
+    preprocessing: Preprocessing,
+    antialias: bool = True,
+) -> TimmEncoder:
+    """Load tensors that have timm's names, or keep the random weights."""
+    model = _create(architecture, model_args, pretrained=False)
+    if tensors is not None:
+        load_strictly(model, _with_positions_resampled(model, tensors, antialias), name)
+    return TimmEncoder(name, model, preprocessing, architecture=architecture, model_args=model_args)
+
+
+def _create(source: str, model_args: dict[str, Any], pretrained: bool) -> nn.Module:
+    if ":" not in source and not timm.is_model(source):
+        raise UserError(f"timm has no model '{source}'. `timm.list_models()` lists them.")
+    try:
+        return timm.create_model(source, pretrained=pretrained, **{"num_classes": 0} | model_args)
+    except Exception as error:  # timm and the hub client raise many kinds
+        raise UserError(
+            f"timm can't load '{source}': {first_line(error)}\n"
+            "Check its arguments and your access to huggingface.co, or give a folder that holds its files."
+        ) from error
+
+
+def _folder_config(path: str) -> Any:
+    return timm.models._hub.load_model_config_from_path(path)
+
+
+def _preprocessing(config: dict[str, Any], size: int | None) -> Preprocessing:
+    data = timm.data.resolve_data_config(pretrained_cfg=config)
+    return Preprocessing(
+        size=size or data["input_size"][-1],
+        fit=CROP_MODES[data["crop_mode"]],
+        crop_share=data["crop_pct"],
+        interpolation=data["interpolation"],
+        mean=tuple(data["mean"]),
+        std=tuple(data["std"]),
+    )
+
+
+def _with_positions_resampled(model: nn.Module, tensors: Tensors, antialias: bool) -> Tensors:
+    stored = tensors.get("pos_embed")
+    if not isinstance(model, VisionTransformer) or stored is None or stored.ndim != 3:
+        return tensors
+    prefix = 0 if model.no_embed_class else model.num_prefix_tokens
+    if (stored.shape[1] - prefix) ** 0.5 % 1:
+        return tensors  # not a square grid: strict loading names it
+    grid = list(model.patch_embed.grid_size)
+    return tensors | {"pos_embed": resample_abs_pos_embed(stored, grid, num_prefix_tokens=prefix, antialias=antialias)}

@@ -1,0 +1,1 @@
+"""High-frequency maps and token scores."""
