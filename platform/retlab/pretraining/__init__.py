@@ -1,0 +1,1 @@
+"""RetMAE: the model, its schedules and one training step."""

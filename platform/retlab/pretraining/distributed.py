@@ -1,0 +1,42 @@
+"""The collectives that training needs. Each is the identity in a single process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(local: Tensor) -> Tensor:
+    """[n, ...] on each worker to [workers * n, ...] on all, with gradients."""
+    return local if world_size() == 1 else _Gather.apply(local)
+
+
+def mean_over_workers(local: Tensor) -> Tensor:
+    if world_size() > 1:
+        dist.all_reduce(local)
+    return local / world_size()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor) -> Tensor:
+        parts = [torch.empty_like(local) for _ in range(world_size())]
+        dist.all_gather(parts, local.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        total = gradients[0].clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total)  # every worker's loss depends on these rows
+        return total.chunk(world_size())[rank()]

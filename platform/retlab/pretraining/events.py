@@ -1,0 +1,48 @@
+"""What the first training worker tells the driver. Steps are counted from 1."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    timed_steps: int = 0  # those after each start's warm-up
+    timed_seconds: float = 0
+    data_wait_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class Started:
+    steps_done: int
+    precision: str
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Preview:
+    step: int
+    images: NDArray[np.uint8]  # [N, S, S, 3]
+    high_frequency_maps: NDArray[np.float32]  # [N, S, S]
+    chosen: NDArray[np.int64]  # [N, H] the teacher's patches
+    visible: NDArray[np.int64]  # [N, K] the student's
+    reconstructions: NDArray[np.uint8]  # [N, S, S, 3]
+    patch_size: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    progress: Progress
+    precision: str
+
+
+Event = Started | Stepped | Preview | Finished

@@ -1,0 +1,116 @@
+"""RetMAE: reconstruction, HighFreqMI and the auxiliary term (equations 1 and 4 to 7)."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+from torch.nn.functional import mse_loss
+
+from retlab.config.settings import PretrainSettings
+from retlab.encoders.preprocessing import Preprocessing
+from retlab.pretraining.autoencoder import Decoder, encode, from_patches, patch_statistics, summary, take, to_patches
+from retlab.pretraining.critic import Critic
+from retlab.pretraining.schedules import Phase
+
+
+@dataclass
+class Batch:
+    images: Tensor  # uint8 [N, S, S, 3], augmented
+    visible: Tensor  # [N, K] patches that the student sees
+    masked: Tensor  # [N, L - K] the others
+    high_frequency: Tensor | None = None  # [N, H] patches that the teacher sees
+    auxiliary: Tensor | None = None  # [N, C] the frozen encoder's features
+
+
+class RetMAE(nn.Module):
+    pixel_mean: Tensor
+    pixel_std: Tensor
+
+    def __init__(
+        self, encoder: VisionTransformer, preprocessing: Preprocessing, settings: PretrainSettings, aux_width: int = 0
+    ) -> None:
+        super().__init__()
+        self.loss_settings = loss = settings.loss
+        self.patch_size: int = encoder.patch_embed.patch_size[0]
+        for name, values in (("pixel_mean", preprocessing.mean), ("pixel_std", preprocessing.std)):
+            self.register_buffer(name, 255 * torch.tensor(values).repeat_interleave(self.patch_size**2), False)
+
+        width, hidden = encoder.embed_dim, settings.model.critic_width
+        self.encoder = encoder
+        self.decoder = Decoder(encoder, settings.model)
+        if loss.hmi_weight:
+            self.teacher = copy.deepcopy(encoder).requires_grad_(False)
+            self.projection = nn.Linear(width, width)
+            self.hmi_critic = Critic(width, width, hidden, loss.bound)
+        if loss.aux_weight:
+            self.aux_critic = Critic(width, aux_width, hidden, loss.bound)
+        self.enter(Phase(encoder_trains=True, high_frequency_term=loss.hmi_weight > 0))
+
+    def enter(self, phase: Phase) -> None:
+        """Ask for gradients on exactly the parameters that this phase's loss uses."""
+        self.phase = phase
+        for name, parameter in self.encoder.named_parameters():
+            parameter.requires_grad_(phase.encoder_trains and not name.startswith(("attn_pool.", "head")))
+        if self.loss_settings.hmi_weight:
+            self.projection.requires_grad_(phase.high_frequency_term)
+            self.hmi_critic.requires_grad_(phase.high_frequency_term)
+
+    def train(self, mode: bool = True) -> RetMAE:
+        super().train(mode)
+        if self.loss_settings.hmi_weight:
+            self.teacher.eval()
+        return self
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """`loss/total`, with each unweighted term and each estimate of mutual information."""
+        patches = to_patches(batch.images, self.patch_size)
+        tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
+        student = summary(self.encoder, tokens)
+
+        target = self.pixels(patches, batch.masked)
+        if self.loss_settings.normalise_targets:
+            mean, std = patch_statistics(target)
+            target = (target - mean) / std
+        total = mse_loss(self.decoder(tokens, batch.visible, batch.masked).float(), target)
+        terms = {"loss/reconstruction": total}
+
+        estimates = {}
+        if self.phase.high_frequency_term:
+            assert batch.high_frequency is not None
+            with torch.no_grad():
+                context = encode(self.teacher, self.pixels(patches, batch.high_frequency), batch.high_frequency)
+            estimate = self.hmi_critic(self.projection(student), summary(self.teacher, context))
+            estimates["hmi"] = (self.loss_settings.hmi_weight, estimate)
+        if self.loss_settings.aux_weight:
+            estimates["aux"] = (self.loss_settings.aux_weight, self.aux_critic(student, batch.auxiliary))
+        for name, (weight, estimate) in estimates.items():
+            terms |= {f"loss/{name}": -estimate, f"mi/{name}": estimate}
+            total = total - weight * estimate
+        return terms | {"loss/total": total}
+
+    def pixels(self, patches: Tensor, chosen: Tensor) -> Tensor:
+        """The chosen uint8 patches, as the encoder's normalised floats."""
+        return (take(patches, chosen) - self.pixel_mean) / self.pixel_std
+
+    @torch.no_grad()
+    def update_teacher(self, momentum: float) -> None:
+        """Momentum 0 copies the student."""
+        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.encoder.parameters()), 1 - momentum)
+
+    @torch.no_grad()
+    def reconstruct(self, batch: Batch) -> Tensor:
+        """uint8 images with the masked patches predicted. Each takes back its true mean and standard deviation."""
+        patches = to_patches(batch.images, self.patch_size)
+        tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
+        predicted = self.decoder(tokens, batch.visible, batch.masked).float()
+        if self.loss_settings.normalise_targets:
+            mean, std = patch_statistics(self.pixels(patches, batch.masked))
+            predicted = predicted * std + mean
+        predicted = (predicted * self.pixel_std + self.pixel_mean).round().clamp(0, 255).byte()
+        return from_patches(
+            patches.scatter(1, batch.masked[..., None].expand_as(predicted), predicted), self.patch_size
+        )

@@ -1,0 +1,151 @@
+"""A pre-training run: the files in its folder, and the loop that each worker runs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from retlab.config.settings import PretrainSettings
+from retlab.encoders.loading import load_encoder
+from retlab.encoders.preprocessing import Preprocessing
+from retlab.encoders.timm_models import TimmEncoder
+from retlab.errors import RetlabError, UserError
+from retlab.frequency.scores import high_frequency_map, token_scores, top_tokens
+from retlab.pretraining import distributed
+from retlab.pretraining.autoencoder import can_see_patches_alone
+from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
+from retlab.pretraining.events import Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.model import Batch, RetMAE
+from retlab.pretraining.schedules import Schedule
+from retlab.pretraining.trainer import Trainer
+from retlab.storage import Location
+
+Columns = dict[str, NDArray[Any]]
+WARM_UP_STEPS = 3  # left out of the throughput
+PREVIEW_ROWS = 4
+
+
+def starting_encoder(settings: PretrainSettings) -> TimmEncoder:
+    model = settings.model
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(settings.seed)
+        encoder = load_encoder(
+            model.encoder, image_size=model.image_size, pretrained=model.pretrained, model_args=model.encoder_args
+        )
+    if not isinstance(encoder, TimmEncoder) or not can_see_patches_alone(encoder.model):
+        raise UserError(f"model.encoder must be a plain ViT (timm's VisionTransformer), and '{model.encoder}' isn't.")
+    patch_size = patch_size_of(encoder)
+    if model.image_size % patch_size or model.image_size < 2 * patch_size:
+        raise UserError(f"model.image_size ({model.image_size}) must be two or more whole patches of {patch_size}.")
+    encoder.preprocessing = Preprocessing(
+        model.image_size, mean=encoder.preprocessing.mean, std=encoder.preprocessing.std
+    )
+    encoder.projection = None
+    return encoder
+
+
+def patch_size_of(encoder: TimmEncoder) -> int:
+    vit: Any = encoder.model
+    return int(vit.patch_embed.patch_size[0])
+
+
+def to_batch(rows: Columns, mask_ratio: float, auxiliary: NDArray[np.float32] | None, device: torch.device) -> Batch:
+    def moved(values: NDArray[Any]) -> torch.Tensor:
+        return torch.tensor(values, device=device)
+
+    shuffled = moved(rows["shuffled"])
+    patches = shuffled.shape[1]
+    visible = min(max(1, round(patches * (1 - mask_ratio))), patches - 1)
+    return Batch(
+        images=moved(rows["image"]),
+        visible=shuffled[:, :visible],
+        masked=shuffled[:, visible:],
+        high_frequency=moved(rows["high_frequency"]) if "high_frequency" in rows else None,
+        auxiliary=None if auxiliary is None else moved(auxiliary[rows["photograph"]]),
+    )
+
+
+def train(
+    folder: Location,
+    schedule: Schedule,
+    stream_from: Callable[[int], Iterator[Columns]],
+    auxiliary: NDArray[np.float32] | None,
+    device: torch.device,
+    report: Callable[[Event], None],
+) -> None:
+    """Go from the newest checkpoint, or from `start/`, to the last step, and write `encoder/`.
+
+    `stream_from(step)` yields this worker's part of each pass. Only the first worker writes and reports.
+    """
+    settings, leads = schedule.settings, distributed.rank() == 0
+    encoder: Any = load_encoder(folder / "start")
+    torch.manual_seed(settings.seed)
+    model = RetMAE(encoder.model, encoder.preprocessing, settings, 0 if auxiliary is None else auxiliary.shape[1])
+    trainer = Trainer(model, schedule, device)
+    progress = restore_checkpoint(folder / "checkpoints", trainer)
+    precision = str(trainer.dtype).removeprefix("torch.")
+    if leads:
+        report(Started(progress.steps, precision))
+
+    stream = stream_from(progress.steps)
+    first_timed = min(progress.steps + WARM_UP_STEPS, schedule.steps - 1)
+    clock = time.perf_counter()
+    for step in range(progress.steps, schedule.steps):
+        asked = time.perf_counter()
+        parts = [next(stream) for _ in range(settings.train.accumulation)]
+        waited = time.perf_counter() - asked
+        passes = [to_batch(rows, settings.model.mask_ratio, auxiliary, device) for rows in parts]
+        torch.manual_seed(hash((settings.seed, step, distributed.rank())))  # for an encoder with dropout
+        metrics = trainer.step(step, passes)
+        _check_finite(metrics, step, trainer)
+
+        now = time.perf_counter()
+        seconds, clock = now - clock, now
+        progress.steps = step + 1
+        if step >= first_timed:
+            progress.timed_steps += 1
+            progress.timed_seconds += seconds
+            progress.data_wait_seconds += waited
+        if not leads:
+            continue
+        speed = {"speed/images_per_second": settings.train.batch_size / seconds, "speed/data_wait_seconds": waited}
+        report(Stepped(progress.steps, metrics | speed))
+        if progress.steps % settings.train.checkpoint_every == 0 or progress.steps == schedule.steps:
+            save_checkpoint(folder / "checkpoints", trainer, progress, settings.train.keep_checkpoints)
+            report(_preview(model, passes[0], settings, progress.steps))
+    if leads:
+        encoder.save(folder / "encoder")
+        report(Finished(replace(progress), precision))
+
+
+def _check_finite(metrics: dict[str, float], step: int, trainer: Trainer) -> None:
+    """Every worker has the same metrics, so all stop together. In float16, the scaler handles overflow."""
+    watched = ("loss/",) if trainer.scaler.is_enabled() else ("loss/", "optimizer/gradient_norm")
+    for name, value in metrics.items():
+        if name.startswith(watched) and not math.isfinite(value):
+            raise RetlabError(
+                f"Training diverged at step {step + 1}: {name} is {value}. Earlier checkpoints are kept. "
+                "Try a lower optimizer.lr, or loss.bound=infonce."
+            )
+
+
+def _preview(model: RetMAE, batch: Batch, settings: PretrainSettings, step: int) -> Preview:
+    few = Batch(batch.images[:PREVIEW_ROWS], batch.visible[:PREVIEW_ROWS], batch.masked[:PREVIEW_ROWS])
+    images = few.images.cpu()
+    scores = token_scores(images.numpy(), model.patch_size, settings.frequency)
+    return Preview(
+        step=step,
+        images=images.numpy(),
+        high_frequency_maps=high_frequency_map(images, settings.frequency).numpy(),
+        chosen=top_tokens(scores, settings.frequency.ratio),
+        visible=few.visible.cpu().numpy(),
+        reconstructions=model.reconstruct(few).cpu().numpy(),
+        patch_size=model.patch_size,
+    )

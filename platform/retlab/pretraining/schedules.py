@@ -1,0 +1,62 @@
+"""Rates, weight decay, teacher momentum and phases, as functions of the step (counted from 0)."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from retlab.config.settings import PretrainSettings
+
+
+@dataclass(frozen=True)
+class Phase:
+    encoder_trains: bool
+    high_frequency_term: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    settings: PretrainSettings
+    steps: int
+
+    @property
+    def thaw_step(self) -> int:
+        return self._step_at(self.settings.optimizer.freeze_encoder)
+
+    @property
+    def hmi_step(self) -> int:
+        return self._step_at(self.settings.loss.hmi_start)
+
+    def phase(self, step: int) -> Phase:
+        return Phase(step >= self.thaw_step, self.settings.loss.hmi_weight > 0 and step >= self.hmi_step)
+
+    def head_lr(self, step: int) -> float:
+        optimizer = self.settings.optimizer
+        return (optimizer.head_lr or optimizer.lr) * self._lr_factor(step, self.steps)
+
+    def encoder_lr(self, step: int) -> float:
+        """The last block's rate. It warms up from the thaw, when Adam has no history for the encoder."""
+        if step < self.thaw_step:
+            return 0
+        return self.settings.optimizer.lr * self._lr_factor(step - self.thaw_step, self.steps - self.thaw_step)
+
+    def weight_decay(self, step: int) -> float:
+        optimizer = self.settings.optimizer
+        return _cosine(optimizer.first_weight_decay, optimizer.last_weight_decay, step, self.steps)
+
+    def teacher_momentum(self, step: int) -> float:
+        return _cosine(self.settings.loss.teacher_momentum, 1, step - self.hmi_step, self.steps - self.hmi_step)
+
+    def _step_at(self, fraction: float) -> int:
+        return min(round(fraction * self.steps), self.steps - 1)  # every phase gets at least one step
+
+    def _lr_factor(self, step: int, steps: int) -> float:
+        optimizer = self.settings.optimizer
+        warmup = round(optimizer.warmup * steps)
+        if step < warmup:
+            return optimizer.first_lr_factor + (1 - optimizer.first_lr_factor) * step / warmup
+        return _cosine(1, optimizer.last_lr_factor, step - warmup, steps - warmup)
+
+
+def _cosine(first: float, last: float, step: int, steps: int) -> float:
+    return last + (first - last) * (1 + math.cos(math.pi * step / max(1, steps - 1))) / 2

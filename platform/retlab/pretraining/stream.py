@@ -1,0 +1,52 @@
+"""The stages of the training stream, as plain functions on columns: read and decode, augment, score.
+
+A row depends only on the seed, the epoch and the photograph, never on its batch or its worker.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from retlab.config.settings import PretrainSettings
+from retlab.data.augment import View, apply_views
+from retlab.data.corpus import Corpus
+from retlab.data.photographs import decode_stored
+from retlab.data.read_plan import Indices, ReadPlan
+from retlab.encoders.preprocessing import Preprocessing
+from retlab.frequency.scores import token_scores, top_tokens
+
+Columns = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class ViewStages:
+    settings: PretrainSettings
+    patch_size: int
+
+    def decode(self, corpus: Corpus, plan: ReadPlan, positions: Indices, rank: int, workers: int) -> Columns:
+        epochs, photographs = plan.share(positions, rank, workers)
+        square = Preprocessing(self.settings.model.image_size)
+        return {
+            "photograph": photographs,
+            "epoch": epochs,
+            "key": np.array([int(digest[:15], 16) for digest in corpus.fingerprint[photographs]]),
+            "image": np.stack([square.pixels(decode_stored(jpeg, square.size)) for jpeg in corpus.read(photographs)]),
+        }
+
+    def augment(self, rows: Columns) -> Columns:
+        """Also draws `shuffled`, the patches in random order. The first ones are visible."""
+        patches = (self.settings.model.image_size // self.patch_size) ** 2
+        views, shuffled = [], []
+        for epoch, key in zip(rows["epoch"], rows["key"], strict=True):
+            random = np.random.default_rng([self.settings.seed, epoch, key])
+            views.append(View.draw(random, self.settings.augment))
+            shuffled.append(random.permutation(patches))
+        return rows | {"image": apply_views(rows["image"], views), "shuffled": np.stack(shuffled)}
+
+    def score(self, rows: Columns) -> Columns:
+        scores = token_scores(rows["image"], self.patch_size, self.settings.frequency)
+        return rows | {"high_frequency": top_tokens(scores, self.settings.frequency.ratio)}

@@ -1,0 +1,95 @@
+"""One optimiser step of RetMAE, in one process or under DDP."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from retlab.encoders.precision import autocast, choose_dtype
+from retlab.pretraining.distributed import mean_over_workers, world_size
+from retlab.pretraining.model import Batch, RetMAE
+from retlab.pretraining.schedules import Phase, Schedule
+
+ADAM_BETAS = (0.9, 0.95)
+
+
+class Trainer:
+    def __init__(self, model: RetMAE, schedule: Schedule, device: torch.device) -> None:
+        settings = schedule.settings
+        self.model = model.to(device).train()
+        self.schedule = schedule
+        self.device = device
+        self.dtype = choose_dtype(settings.train.precision, device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        groups = parameter_groups(model, settings.optimizer.layer_decay)
+        self.optimizer = torch.optim.AdamW(groups, betas=ADAM_BETAS, fused=True)
+        self._wrapped: dict[Phase, nn.Module] = {}
+
+    def step(self, step: int, passes: Sequence[Batch]) -> dict[str, float]:
+        """Take step number `step`, from 0, on this worker's part of each pass. Returns the global batch's metrics."""
+        metrics = self.compute_gradients(step, passes)
+        self.scaler.unscale_(self.optimizer)
+        clip_norm = self.schedule.settings.optimizer.clip_norm
+        metrics["optimizer/gradient_norm"] = nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm, foreach=True)
+
+        encoder_lr, head_lr = self.schedule.encoder_lr(step), self.schedule.head_lr(step)
+        for group in self.optimizer.param_groups:
+            group["lr"] = head_lr if group["encoder_scale"] is None else encoder_lr * group["encoder_scale"]
+            group["weight_decay"] = self.schedule.weight_decay(step) if group["decays"] else 0.0
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if self.model.phase.high_frequency_term:
+            self.model.update_teacher(self.schedule.teacher_momentum(step))
+
+        values = mean_over_workers(torch.stack(list(metrics.values()))).tolist()
+        rates = {"optimizer/encoder_lr": encoder_lr, "optimizer/head_lr": head_lr}
+        return dict(zip(metrics, values, strict=True)) | rates
+
+    def compute_gradients(self, step: int, passes: Sequence[Batch]) -> dict[str, Tensor]:
+        self.optimizer.zero_grad()
+        model = self._model_for(self.schedule.phase(step))
+        if self.model.phase.high_frequency_term and step == self.schedule.hmi_step:
+            self.model.update_teacher(momentum=0)
+        metrics: dict[str, Tensor] = {}
+        for number, batch in enumerate(passes, 1):
+            defer_exchange = isinstance(model, DistributedDataParallel) and number < len(passes)
+            with model.no_sync() if defer_exchange else contextlib.nullcontext():  # type: ignore[operator]
+                with autocast(self.device, self.dtype):
+                    terms = model(batch)
+                self.scaler.scale(terms["loss/total"] / len(passes)).backward()
+            metrics = {name: metrics.get(name, 0) + value.detach() / len(passes) for name, value in terms.items()}
+        return metrics
+
+    def _model_for(self, phase: Phase) -> nn.Module:
+        """DDP fixes its parameters when it is built. A new wrapper per phase spares a search for idle ones."""
+        if phase not in self._wrapped:
+            self._wrapped.clear()
+            self.model.enter(phase)
+            alone = world_size() == 1
+            self._wrapped[phase] = self.model if alone else DistributedDataParallel(self.model, broadcast_buffers=False)
+        return self._wrapped[phase]
+
+
+def parameter_groups(model: RetMAE, layer_decay: float) -> list[dict[str, Any]]:
+    """Named parameters by rate and decay. Biases, norms, tokens, positions and critics don't decay."""
+    depth = len(model.encoder.blocks)
+    groups = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        part, _, inner = name.partition(".")
+        if part != "teacher":
+            scale = layer_decay ** _layers_from_output(inner, depth) if part == "encoder" else None
+            decays = name.endswith(".weight") and parameter.ndim > 1 and not part.endswith("critic")
+            groups[scale, decays].append((name, parameter))
+    return [{"params": named, "encoder_scale": scale, "decays": decays} for (scale, decays), named in groups.items()]
+
+
+def _layers_from_output(name: str, depth: int) -> int:
+    if name.startswith("blocks."):
+        return depth - 1 - int(name.split(".")[1])
+    return 0 if name.startswith(("norm.", "fc_norm.")) else depth
