@@ -1,0 +1,3 @@
+from retlab.cli import main
+
+main()

@@ -1,0 +1,80 @@
+"""The command line. It parses arguments and calls the function of the same name."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import retlab
+from retlab.errors import RetlabError
+from retlab.reports.terminal import plain, say
+
+app = typer.Typer(
+    help="Pre-train and evaluate encoders for fundus photographs. For research, not for diagnosis.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeats.")]
+Data = Annotated[
+    list[str] | None, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset. Repeats.")
+]
+
+
+@app.command()
+def prepare(
+    photos: Annotated[str, typer.Argument(help="A folder of photographs.")],
+    out: Annotated[str, typer.Option(metavar="DATASET", help="The folder to write.")],
+    overrides: Set = None,
+) -> None:
+    """Turn a folder of photographs into a dataset."""
+    _show(retlab.prepare(photos, out, overrides=overrides))
+
+
+@app.command()
+def pretrain(
+    recipe: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME|FILE",
+            help="demo, small, base, paper, paper-aux, mae or a YAML file. Default: small with --data, else demo.",
+        ),
+    ] = None,
+    data: Data = None,
+    out: Annotated[str | None, typer.Option(metavar="RUN", help="The folder to write. Default: one in runs/.")] = None,
+    overrides: Set = None,
+) -> None:
+    """Pre-train an encoder with RetMAE. The same command again resumes it."""
+    _show(retlab.pretrain(recipe, data or (), out, overrides=overrides))
+
+
+@app.command()
+def benchmark(
+    recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "small",
+    data: Data = None,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side.")] = 12,
+    overrides: Set = None,
+) -> None:
+    """Time pre-training through Ray beside a plain float32 step."""
+    retlab.benchmark(recipe, data or (), steps, overrides=overrides)
+
+
+@app.command()
+def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
+    """Open MLflow's UI on the local store."""
+    retlab.ui(port)
+
+
+def _show(result: object) -> None:
+    print(plain(str(result)))
+
+
+def main(*command: str) -> None:
+    """Run the process's arguments, after `command` when a job script gives one."""
+    try:
+        app([*command, *sys.argv[1:]], prog_name="retlab")
+    except RetlabError as error:
+        say(f"Error: {error}", "red")
+        sys.exit(error.exit_status)

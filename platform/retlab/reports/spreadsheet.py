@@ -1,0 +1,24 @@
+"""CSV files that are safe to open in a spreadsheet."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+
+from retlab.storage import Location
+
+FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+def write_csv(file: Location, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Text that a spreadsheet would run as a formula gets an apostrophe before it. Undefined numbers are empty."""
+    text = io.StringIO()
+    csv.writer(text).writerows([_cell(value) for value in row] for row in (header, *rows))
+    file.write_text(text.getvalue())
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS):
+        return f"'{value}"
+    return None if value != value else value  # NaN

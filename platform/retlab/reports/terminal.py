@@ -1,0 +1,66 @@
+"""Messages and the one progress bar. Both go to standard error, and never read users' text as markup."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+LOG_INTERVAL_SECONDS = 20
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+Advance = Callable[[int, str], None]
+
+
+def plain(text: str) -> str:
+    """Without control characters, which a file name could use to drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def say(message: str, style: str | None = None) -> None:
+    console.print(plain(message), style=style)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", "yellow")
+
+
+@contextlib.contextmanager
+def progress_bar(title: str, total: int) -> Iterator[Advance]:
+    """Yields `advance(done, note)`. In a log, such as a Ray job's, a line now and then stands for the bar."""
+    bar = Progress(
+        TextColumn(plain(title).replace("{", "{{").replace("}", "}}"), markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.description}", markup=False),
+        console=console,
+        disable=not console.is_terminal,
+        refresh_per_second=2,
+        speed_estimate_period=300,
+    )
+    task = bar.add_task("", total=total)
+    last_line, started = time.monotonic(), False
+
+    def advance(done: int, note: str) -> None:
+        nonlocal last_line, started
+        if not started:  # work found done on a resume says nothing of the speed
+            bar.reset(task, completed=done)
+            started = True
+        bar.update(task, completed=done, description=note)
+        if not console.is_terminal and (done == total or time.monotonic() - last_line > LOG_INTERVAL_SECONDS):
+            seconds = bar.tasks[0].time_remaining
+            say(
+                "  ".join(
+                    filter(None, [f"{title} {done}/{total}", seconds and f"{timedelta(seconds=seconds)} left", note])
+                )
+            )  # type: ignore[list-item]
+            last_line = time.monotonic()
+
+    with bar if console.is_terminal else contextlib.nullcontext():
+        yield advance

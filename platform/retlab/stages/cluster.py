@@ -1,0 +1,157 @@
+"""Joining a Ray cluster, or starting a local Ray that contacts no other host."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import ray
+
+import retlab
+from retlab.errors import RetlabError, UserError, first_line
+from retlab.stages.resources import Capacity, NodeType
+
+OBJECT_STORE_BYTES_PER_CPU = 256 * 2**20
+# Ray's CPUs are slots, not cores. Training workers hold theirs while they wait for data, so a local node has spares.
+SLOTS_PER_CORE = 2
+
+
+class Cluster(contextlib.ExitStack):
+    """Connects on first need, so that mistakes and finished work cost no start-up. Stops only what it started."""
+
+    def connect(self) -> None:
+        if not ray.is_initialized():
+            self.callback(ray.shutdown)
+            if os.environ.get("RAY_ADDRESS"):
+                _join(os.environ["RAY_ADDRESS"])
+            else:
+                self._start_local()
+        quieten_ray()
+
+    def capacity(self) -> Capacity:
+        """What a job can count on, with the nodes that an autoscaler may add."""
+        if not ray.is_initialized() and not os.environ.get("RAY_ADDRESS"):
+            return _local_capacity()
+        self.connect()
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if "retlab_cores" in nodes[0]:
+            return _local_capacity()
+        types = [NodeType(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+        running = Capacity(tuple(types))
+        config = ray._private.state.state.get_cluster_config()
+        groups = config.node_group_configs if config else []
+        planned = Capacity(
+            tuple(
+                NodeType(int(group.resources.get("CPU", 0)), int(group.resources.get("GPU", 0)), group.max_count)
+                for group in groups
+                if group.max_count > 0
+            )
+        )
+        return planned if planned.cpus > running.cpus or planned.gpus > running.gpus else running
+
+    def _start_local(self) -> None:
+        # Ray's head asks the cloud metadata addresses where it is, unless its home holds this file.
+        home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="retlab-ray-")))
+        (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        if "RAY_AUTH_TOKEN" not in os.environ and "RAY_AUTH_TOKEN_PATH" not in os.environ:
+            # It stays set: Ray's client keeps the first token that it reads for the life of the process.
+            os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        capacity = _local_capacity()
+        for_workers = {"HOME": str(Path.home())}
+        for_ray = {
+            "HOME": str(home),
+            "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        if (source_root := Path(retlab.__file__).parents[1]).name == "platform":  # a checkout, perhaps not installed
+            for_ray["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source_root), os.environ.get("PYTHONPATH")]))
+        with _environment(for_ray):
+            ray.init(
+                address="local",
+                num_cpus=capacity.cpus,
+                num_gpus=capacity.gpus,
+                resources={"retlab_cores": capacity.cores},
+                object_store_memory=_object_store_bytes(capacity.cpus),
+                include_dashboard=False,
+                runtime_env={"env_vars": for_workers},
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _node_ip_address="127.0.0.1",
+            )
+
+
+def quieten_ray() -> None:
+    """Ray's own logs stay in its log folder."""
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    for name in ("ray.data", "ray.train"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+@contextlib.contextmanager
+def explained_failures() -> Iterator[None]:
+    """Raise a RetlabError from a Ray task as itself, without Ray's wrapping."""
+    try:
+        yield
+    except ray.exceptions.RayTaskError as error:
+        cause: BaseException | None = error.cause
+        while cause is not None and type(cause) not in (RetlabError, UserError):
+            cause = getattr(cause, "cause", None) or cause.__cause__
+        if cause is None:
+            raise
+        raise cause from None
+
+
+def _join(address: str) -> None:
+    # Workers get this very package, not whichever version their node has installed.
+    package = {"py_modules": [str(Path(retlab.__file__).parent)], "excludes": ["__pycache__"]}
+    try:
+        with _environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+            ray.init(address, runtime_env=package, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(
+            f"Can't join the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}\n"
+            "Use `ray job submit` for a remote cluster, or unset RAY_ADDRESS to run on this machine."
+        ) from error
+
+
+def _local_capacity() -> Capacity:
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Nvidia
+    from ray._private.utils import get_num_cpus
+
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cores = max(1, min(allowed, get_num_cpus(override_docker_cpu_warning=True)))
+    gpus = Nvidia.get_current_node_num_accelerators()
+    if (visible := Nvidia.get_current_process_visible_accelerator_ids()) is not None:
+        gpus = min(gpus, len([device for device in visible if device != "-1"]))
+    return Capacity((NodeType(max(4, SLOTS_PER_CORE * cores), gpus),), local_cores=cores)
+
+
+def _object_store_bytes(cpus: int) -> int:
+    from ray._common.utils import get_system_memory
+
+    return int(min(OBJECT_STORE_BYTES_PER_CPU * cpus, get_system_memory() // 5))
+
+
+@contextlib.contextmanager
+def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

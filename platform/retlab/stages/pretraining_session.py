@@ -1,0 +1,121 @@
+"""The driver's side of an unfinished run: it starts the workers, and writes what they report."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+
+from retlab import tracking
+from retlab.config.loading import to_yaml
+from retlab.config.settings import PretrainSettings
+from retlab.data.corpus import Corpus
+from retlab.data.dataset import Dataset
+from retlab.data.read_plan import ReadPlan
+from retlab.encoders.loading import load_encoder
+from retlab.errors import UserError
+from retlab.pretraining.events import Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.run import patch_size_of, starting_encoder
+from retlab.pretraining.schedules import Schedule
+from retlab.records import Record, flatten
+from retlab.reports.preview import preview_png
+from retlab.reports.terminal import Advance, progress_bar, say
+from retlab.stages.cluster import Cluster
+from retlab.stages.features import Features, features_of
+from retlab.stages.resources import plan_training
+from retlab.stages.training import TrainingJob, run_training
+from retlab.storage import Location
+
+
+class PretrainingSession:
+    def __init__(self, cluster: Cluster, folder: Location, settings: PretrainSettings) -> None:
+        """Refuses what can be refused before any data is read: resources, weights and the tracking store."""
+        self.cluster, self.folder, self.settings = cluster, folder, settings
+        self.resources = plan_training(settings.train, cluster.capacity())
+        self.resuming = (folder / "start/config.json").is_file()
+        self.start: Any = load_encoder(folder / "start") if self.resuming else starting_encoder(settings)
+        self.aux_encoder = self.start
+        if settings.loss.aux_weight and settings.loss.aux_encoder != "start":
+            self.aux_encoder = load_encoder(settings.loss.aux_encoder).after_projection()
+        self.tracker = tracking.Tracker(settings.tracking.experiment)
+        self.summary: dict[str, Any] = {}
+
+    def run(self, record: Record, datasets: list[Dataset], corpus: Corpus) -> None:
+        settings, train = self.settings, self.settings.train
+        plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
+        schedule = Schedule(settings, train.steps or train.epochs * plan.steps_per_epoch)
+        self._write_inputs(record, datasets, corpus)
+        self.summary = {
+            "steps": schedule.steps,
+            "images_seen": schedule.steps * train.batch_size,
+            "photographs": len(corpus),
+            "synthetic": all(dataset.synthetic for dataset in datasets),
+            "workers": self.resources.workers,
+            "device": "cuda" if self.resources.use_gpu else "cpu",
+            "last_metrics": {},
+        }
+        auxiliary = self._auxiliary_features(corpus, plan, schedule.steps)
+        self.cluster.connect()
+        shared = ray.put((corpus, plan)), ray.put(auxiliary)
+        job = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
+
+        parameters = flatten(settings.model_dump(mode="json")) | {"data": ", ".join(data.name for data in datasets)}
+        tags = {"retlab.kind": "pretrain", "retlab.folder": str(self.folder)}
+        tags["retlab.data"] = "synthetic" if self.summary["synthetic"] else "photographs"
+        with self.tracker.run(self.folder.name, parameters, tags, record.details.get("mlflow_run_id")) as tracked:
+            record.details["mlflow_run_id"] = self.summary["mlflow_run_id"] = tracked.id
+            record.write(self.folder)
+            tracked.log_file("config.yaml", to_yaml(settings).encode())
+            with progress_bar("Pre-training", schedule.steps) as advance:
+                run_training(job, lambda event: self._handle(event, tracked, advance))
+        (self.folder / "summary.json").write_json(self.summary)
+        record.complete = True
+        record.write(self.folder)
+
+    def _write_inputs(self, record: Record, datasets: list[Dataset], corpus: Corpus) -> None:
+        weights = {"start": self.start.fingerprint, "auxiliary": self.aux_encoder.fingerprint}
+        if record.details.setdefault("weights", weights) != weights and self.resuming:
+            raise UserError(
+                f"The weights of loss.aux_encoder have changed since {self.folder} began. Choose another --out."
+            )
+        record.details["datasets"] = [{"name": data.name, "fingerprint": data.fingerprint} for data in datasets]
+        (self.folder / "config.yaml").write_text(to_yaml(self.settings))
+        if not self.resuming:
+            (self.folder / "photographs.parquet").write_table(pa.table({"fingerprint": corpus.fingerprint.astype(str)}))
+            self.start.save(self.folder / "start")
+
+    def _auxiliary_features(self, corpus: Corpus, plan: ReadPlan, steps: int) -> Features | None:
+        """Of the unaugmented photographs, once each. A run of less than an epoch needs only some."""
+        if not self.settings.loss.aux_weight:
+            return None
+        used, train = plan.photographs_used(steps), self.settings.train
+        found = features_of(self.cluster, self.aux_encoder, corpus.take(used), train.device, train.precision)
+        features = np.zeros((len(corpus), found.shape[1]), np.float32)
+        features[used] = found
+        return features
+
+    def _handle(self, event: Event, tracked: tracking.TrackedRun, advance: Advance) -> None:
+        match event:
+            case Started(steps_done, precision):
+                verb = f"Resuming after step {steps_done}" if steps_done else "Starting"
+                say(f"{verb}: {self.resources.workers} x {self.summary['device']}, {precision}.")
+                advance(steps_done, "")
+            case Stepped(step, metrics):
+                tracked.log_metrics(metrics, step)
+                self.summary["last_metrics"] = metrics
+                note = f"reconstruction {metrics['loss/reconstruction']:.3f}"
+                note += f"  MI {metrics['mi/hmi']:.2f}" if "mi/hmi" in metrics else ""
+                advance(step, f"{note}  {metrics['speed/images_per_second']:.1f} images/s")
+            case Preview():
+                picture = preview_png(event, self.summary["synthetic"])
+                (self.folder / "preview.png").write_bytes(picture)
+                wanted = self.settings.tracking.pictures
+                if wanted or (wanted is None and (tracking.is_on_this_machine() or self.summary["synthetic"])):
+                    tracked.log_file(f"pictures/step-{event.step:09d}.png", picture)
+            case Finished(progress, precision):
+                images = progress.timed_steps * self.settings.train.batch_size
+                self.summary["images_per_second"] = images / progress.timed_seconds
+                self.summary["data_wait_share"] = progress.data_wait_seconds / progress.timed_seconds
+                self.summary["precision"] = precision

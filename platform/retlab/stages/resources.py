@@ -1,0 +1,79 @@
+"""Fitting a job to a cluster. Ray would wait for ever, without a word, for resources that can't come."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from retlab.config.settings import Device, TrainSettings
+from retlab.errors import UserError
+
+DATA_TASKS_PER_GPU = 12
+
+
+@dataclass(frozen=True)
+class NodeType:
+    cpus: int
+    gpus: int
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: tuple[NodeType, ...]
+    local_cores: int | None = None  # set for retlab's own local Ray, which has more CPU slots than cores
+
+    @property
+    def cpus(self) -> int:
+        return sum(node.cpus * node.count for node in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus * node.count for node in self.nodes)
+
+    @property
+    def cores(self) -> int:
+        return self.local_cores or self.cpus
+
+    def uses_gpu(self, device: Device) -> bool:
+        if device == "cuda" and not self.gpus:
+            raise UserError(f"The device is set to cuda, but there are {self}. Set it to cpu or auto.")
+        return device != "cpu" and self.gpus > 0
+
+    def room_for(self, cpus: int, gpus: int) -> int:
+        """How many processes of this size fit, given that none can span nodes."""
+        return sum(min(node.cpus // cpus, node.gpus // gpus if gpus else node.cpus) * node.count for node in self.nodes)
+
+    def __str__(self) -> str:
+        where = f"on this machine ({self.local_cores} cores)" if self.local_cores else "in the cluster at its largest"
+        return f"{self.cpus} CPUs and {self.gpus} GPUs {where}"
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    workers: int
+    use_gpu: bool
+    cpus_per_worker: int  # reserved, and used as threads
+    data_tasks: int  # at once, for each worker
+
+
+def plan_training(train: TrainSettings, capacity: Capacity) -> TrainingPlan:
+    use_gpu = capacity.uses_gpu(train.device)
+    per_pass = train.batch_size // train.accumulation
+    workers = train.workers or max(n for n in range(1, (capacity.gpus if use_gpu else 1) + 1) if per_pass % n == 0)
+    cpus = train.cpus_per_worker or (1 if use_gpu else _cpus_per_cpu_worker(workers, capacity))
+    spare = capacity.cpus - workers * cpus
+    if spare < 1 or capacity.room_for(cpus, int(use_gpu)) < workers:
+        raise UserError(
+            f"This job can never start. It needs {workers * cpus + 1} CPUs and {workers * use_gpu} GPUs: "
+            f"{workers} training workers with {cpus} CPUs each on one node, and 1 CPU for Ray Data.\n"
+            f"There are {capacity}. Lower train.workers or train.cpus_per_worker, or add nodes."
+        )
+    wanted = DATA_TASKS_PER_GPU if use_gpu else 1 + cpus // 4
+    return TrainingPlan(workers, use_gpu, cpus, max(1, min(wanted, min(spare, capacity.cores) // workers)))
+
+
+def _cpus_per_cpu_worker(workers: int, capacity: Capacity) -> int:
+    if capacity.local_cores:
+        return max(1, capacity.local_cores // workers)
+    for_training = capacity.cpus - max(1, capacity.cpus // 8)
+    return next((n for n in range(for_training // workers, 1, -1) if capacity.room_for(n, 0) >= workers), 1)
