@@ -45,7 +45,7 @@ def restore_checkpoint(folder: Location, trainer: Trainer) -> Progress:
             metadata = file.metadata()
     except SafetensorError as error:
         raise RetlabError(
-            f"The checkpoint {checkpoints[-1]} is damaged ({first_line(error)}). Delete it to go on from the one before."
+            f"The checkpoint {checkpoints[-1]} is damaged ({first_line(error)}). Delete it to use the one before."
         ) from error
 
     def under(prefix: str) -> dict[str, object]:

@@ -72,7 +72,9 @@ class Trainer:
             self._wrapped.clear()
             self.model.enter(phase)
             alone = world_size() == 1
-            self._wrapped[phase] = self.model if alone else DistributedDataParallel(self.model, broadcast_buffers=False)
+            self._wrapped[phase] = (
+                self.model if alone else DistributedDataParallel(self.model, forward_sync_buffers=False)
+            )
         return self._wrapped[phase]
 
 

@@ -86,6 +86,7 @@ def _compute(
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(room, blocks)),
             num_cpus=threads,
             num_gpus=int(kind == "cuda"),
+            max_restarts=0,  # the pool replaces a lost actor itself; restarts make Ray print a false alarm
         )
         for rows in embedded.iter_batches(batch_size=None, prefetch_batches=0):
             if not np.isfinite(rows["features"]).all():

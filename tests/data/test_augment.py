@@ -1,0 +1,40 @@
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from torchvision.transforms.v2 import functional as vision
+
+from retlab.config.settings import AugmentSettings
+from retlab.data.augment import View, apply_views
+from retlab.data.synthetic import synthetic_eye
+
+EYE = np.asarray(synthetic_eye(1, 64, lesions=3).image)
+
+
+def test_the_neutral_view_changes_nothing():
+    np.testing.assert_array_equal(apply_views(EYE[None], [View()])[0], EYE)
+
+
+def test_one_warp_equals_pillows_rotation_crop_and_flip():
+    view = View(degrees=90, left=0.25, top=0.125, width=0.5, height=0.75, flip=True)
+    expected = Image.fromarray(EYE).rotate(90).resize((64, 64), Image.Resampling.BILINEAR, box=(16, 8, 48, 56))
+    np.testing.assert_allclose(apply_views(EYE[None], [view])[0], np.asarray(expected)[:, ::-1].astype(int), atol=1)
+
+
+def test_colours_match_torchvision():
+    image = torch.tensor(EYE).permute(2, 0, 1) / 255
+    expected = vision.adjust_saturation(vision.adjust_contrast(vision.adjust_brightness(image, 1.2), 0.8), 1.3)
+    actual = apply_views(EYE[None], [View(brightness=1.2, contrast=0.8, saturation=1.3)])[0]
+    np.testing.assert_allclose(actual, expected.permute(1, 2, 0) * 255, atol=0.6)
+
+
+@given(st.integers(0, 2**32))
+def test_drawn_views_keep_to_their_settings(seed):
+    view = View.draw(np.random.default_rng(seed), AugmentSettings())
+    assert 0.2 <= view.width * view.height <= 1
+    assert 3 / 4 <= view.width / view.height <= 4 / 3
+    assert 0 <= view.left <= 1 - view.width
+    assert 0 <= view.top <= 1 - view.height
+    assert abs(view.degrees) <= 10
+    assert all(0.7 <= factor <= 1.3 for factor in (view.brightness, view.contrast, view.saturation))

@@ -1,0 +1,81 @@
+"""`ray job submit` against a head that `ray start` runs, with token authentication on."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import jsonschema
+import pytest
+import ray
+import yaml
+
+from support import PROJECT, free_port
+from support.processes import running, wait_until
+
+
+@pytest.fixture(scope="module")
+def head(tmp_path_factory):
+    """Yields the head's home, which holds the project, and a function that submits a job."""
+    home = tmp_path_factory.mktemp("head")
+    (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")  # stops Ray's cloud metadata look-up
+    for part in ("jobs", "platform"):
+        shutil.copytree(PROJECT / part, home / "project" / part, ignore=shutil.ignore_patterns("__pycache__"))
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_AUTH", "RETLAB"))}
+    environment |= {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True, capture_output=True)
+    dashboard, log = free_port(), home / "ray.log"
+
+    def submit(*arguments, cwd=home / "project"):
+        client = environment | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
+        command = ["ray", "job", "submit", *map(str, arguments)]
+        return subprocess.run(command, cwd=cwd, env=client, capture_output=True, text=True, timeout=600)
+
+    with tempfile.TemporaryDirectory() as sockets:  # their paths must be short
+        start = f"ray start --head --block --num-cpus 2 --node-ip-address 127.0.0.1 --port {free_port()}"
+        start += f" --dashboard-port {dashboard} --dashboard-agent-listen-port {free_port()} --temp-dir {sockets}"
+        start += " --min-worker-port 0 --max-worker-port 0 --object-store-memory 500000000"
+        with running(start.split(), log, cwd=home / "project", env=environment | {"PYTHONUNBUFFERED": "1"}):
+            wait_until(lambda: "Ray runtime started" in log.read_text(), log)
+            yield home, submit
+
+
+def test_the_literal_command_runs_the_demo(head):
+    home, submit = head
+    job = submit("jobs/pretrain.py")
+    assert job.returncode == 0, job.stdout
+    (summary,) = (json.loads(path.read_text()) for path in home.glob("project/runs/demo-*/summary.json"))
+    assert summary["synthetic"]
+    assert summary["last_metrics"]["mi/hmi"] > 0.3
+    assert "synthetic" in job.stdout
+
+
+def test_the_uploaded_package_reaches_the_workers_and_the_run_outlives_it(head, photographs, tmp_path):
+    home, submit = head
+    upload = shutil.copytree(home / "project", tmp_path / "edited", ignore=shutil.ignore_patterns("runs"))
+    trainer = upload / "platform/retlab/pretraining/trainer.py"
+    trainer.write_text(trainer.read_text().replace("optimizer/head_lr", "optimizer/edited"))
+    arguments = ["--recipe", "demo", "--data", photographs, "--out", "runs/uploaded", "--set", "train.steps=3"]
+    job = submit("--working-dir", ".", "--", "jobs/pretrain.py", *arguments, cwd=upload)
+    assert job.returncode == 0, job.stdout
+    assert "optimizer/edited" in json.loads((home / "retlab/runs/uploaded/summary.json").read_text())["last_metrics"]
+
+
+def test_a_job_that_can_never_fit_fails_with_numbers(head):
+    job = head[1]("--", "jobs/pretrain.py", "--set", "train.workers=2")
+    assert job.returncode != 0
+    assert "needs 3 CPUs" in job.stdout
+    assert "There are 2 CPUs" in job.stdout
+
+
+def test_cluster_yaml_meets_rays_schema_and_the_pinned_version():
+    config = yaml.safe_load((PROJECT / "cluster.yaml").read_text())
+    jsonschema.validate(config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
+    version = config["docker"]["image"].split(":")[1].split("-")[0]
+    assert f"\nray=={version}\n" in (PROJECT / "requirements.lock").read_text()
+    assert "security_group" not in config["provider"]
+    assert "0.0.0.0" not in str(config)

@@ -1,0 +1,102 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+from PIL import Image
+
+import retlab
+from retlab import tracking
+from retlab.data.synthetic import synthetic_eye
+from retlab.records import read_record
+from retlab.storage import Location
+
+SETTINGS = {
+    "train": {"steps": 60, "batch_size": 16, "workers": 2, "checkpoint_every": 20, "keep_checkpoints": 3},
+    "loss.aux_weight": 0.1,
+    "optimizer.freeze_encoder": 0.1,
+}
+
+
+@pytest.fixture(scope="module")
+def sources(dataset, photographs, tmp_path_factory):
+    """A prepared dataset, and a plain folder that shares one photograph with it."""
+    folder = tmp_path_factory.mktemp("more")
+    shutil.copy(photographs / "synthetic_000000.jpg", folder)
+    for seed in range(100, 116):
+        synthetic_eye(seed, 96).image.save(folder / f"{seed}.png")
+    return [dataset, folder]
+
+
+@pytest.fixture(scope="module")
+def run(sources, tmp_path_factory):
+    return retlab.pretrain("demo", sources, tmp_path_factory.mktemp("runs") / "first", overrides=SETTINGS)
+
+
+def history(run, metric):
+    found = tracking.Tracker("retlab").client.get_metric_history(run.mlflow_run_id, metric)
+    return {point.step: point.value for point in found}, len(found)
+
+
+def test_two_workers_learn_from_both_sources(run):
+    summary = json.loads(Path(run.out, "summary.json").read_text())
+    assert (summary["steps"], summary["images_seen"], summary["photographs"]) == (60, 960, 64)
+    assert summary["images_per_second"] > 0
+    reconstruction, information = history(run, "loss/reconstruction")[0], history(run, "mi/hmi")[0]
+    assert reconstruction[60] < 0.7 * reconstruction[1]
+    assert list(information) == list(range(25, 61))
+    assert information[60] > information[25]
+
+
+def test_mlflow_has_the_settings_terms_speeds_and_pictures(run):
+    client = tracking.Tracker("retlab").client
+    stored = client.get_run(run.mlflow_run_id)
+    assert (stored.info.status, stored.data.params["loss.aux_weight"]) == ("FINISHED", "0.1")
+    assert {"loss/hmi", "loss/aux", "speed/images_per_second", "speed/data_wait_seconds"} < set(stored.data.metrics)
+    assert len(client.list_artifacts(run.mlflow_run_id, "pictures")) == 3
+
+
+def test_plain_timm_gives_retlabs_features(run, photographs):
+    model = timm.create_model(f"local-dir:{run.encoder}", pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    photograph = photographs / "synthetic_000003.jpg"
+    features = retlab.load_encoder(run.out).embed([photograph])
+    np.testing.assert_allclose(features, model(transform(Image.open(photograph))[None]).detach(), atol=1e-5)
+    assert np.abs(features - retlab.load_encoder(f"{run.out}/start").embed([photograph])).max() > 0.1
+
+
+def test_the_same_command_returns_and_another_is_refused(run, sources):
+    assert retlab.pretrain("demo", sources, run.out, overrides=SETTINGS) == run
+    with pytest.raises(retlab.UserError, match="seed: 0 there, 1 now"):
+        retlab.pretrain("demo", sources, run.out, overrides=SETTINGS | {"seed": 1})
+    with pytest.raises(retlab.UserError, match="photographs: 64 there, 48 now"):
+        retlab.pretrain("demo", sources[0], run.out, overrides=SETTINGS)
+
+
+def test_a_resumed_run_ends_with_the_same_weights_and_logs_no_step_twice(run, sources, tmp_path):
+    copy = Location.of(shutil.copytree(run.out, tmp_path / "moved"))
+    for lost in ("encoder", "summary.json", *(f"checkpoints/step-{step:09d}.safetensors" for step in (40, 60))):
+        (copy / lost).remove()
+    record = read_record(copy)
+    record.complete = False
+    record.write(copy)
+    with pytest.raises(retlab.UserError, match="hasn't finished"):
+        retlab.load_encoder(copy)
+
+    resumed = retlab.pretrain("demo", sources, copy, overrides=SETTINGS)
+    assert (copy / "encoder/model.safetensors").read_bytes() == Path(run.encoder, "model.safetensors").read_bytes()
+    assert resumed.mlflow_run_id == run.mlflow_run_id
+    assert history(resumed, "loss/total")[1] == 60
+
+
+def test_a_diverging_run_names_the_term(dataset, tmp_path):
+    with pytest.raises(retlab.RetlabError, match=r"diverged at step \d+: (loss|optimizer)/"):
+        retlab.pretrain("demo", dataset, tmp_path / "run", overrides={"optimizer.lr": 1e20, "train.steps": 20})
+    assert not (tmp_path / "run/encoder").exists()
+
+
+def test_too_few_photographs_name_the_batch_that_fits(dataset):
+    with pytest.raises(retlab.UserError, match=r"train\.batch_size=48"):
+        retlab.pretrain("demo", dataset, overrides={"train.batch_size": 64})

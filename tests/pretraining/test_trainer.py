@@ -1,0 +1,114 @@
+import copy
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from retlab.config.loading import load_recipe
+from retlab.errors import RetlabError
+from retlab.pretraining.checkpoints import list_checkpoints, restore_checkpoint, save_checkpoint
+from retlab.pretraining.events import Progress
+from retlab.pretraining.schedules import Phase, Schedule
+from retlab.storage import Location
+from support import models
+from support.models import build_trainer, gradients_in_each_phase, random_batch, share_of
+
+
+def test_two_workers_give_the_gradients_of_one(tmp_path):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [subprocess.Popen([sys.executable, models.__file__, rank, tmp_path], env=environment) for rank in "01"]
+    assert [process.wait(300) for process in ranks] == [0, 0]
+    alone = gradients_in_each_phase(0, 1)
+    assert alone["donsker-varadhan 3 hmi_critic.context.weight"].abs().max() > 1e-3
+    assert not any("teacher" in name or " 0 encoder" in name or " 1 hmi_critic" in name for name in alone)
+    for rank in "01":
+        torch.testing.assert_close(torch.load(tmp_path / f"{rank}.pt"), alone, atol=1e-6, rtol=1e-4)
+
+
+def test_accumulation_gives_the_whole_batchs_reconstruction_gradient():
+    whole, halves = (build_trainer({"loss.hmi_weight": 0, "loss.aux_weight": 0}) for _ in range(2))
+    whole.compute_gradients(0, [random_batch()])
+    halves.compute_gradients(0, [share_of(random_batch(), part, 2) for part in range(2)])
+    torch.testing.assert_close(*([p.grad for p in trainer.model.parameters()] for trainer in (whole, halves)))
+
+
+def test_the_encoder_waits_and_the_teacher_is_copied_then_averaged():
+    trainer = build_trainer({"optimizer.freeze_encoder": 0.2, "loss.hmi_start": 0.5, "loss.teacher_momentum": 0.9})
+    model = trainer.model
+    history = [copy.deepcopy(model.encoder.state_dict())]
+    for step in range(6):
+        metrics = trainer.step(step, [random_batch(step)])
+        history.append(copy.deepcopy(model.encoder.state_dict()))
+        assert ("mi/hmi" in metrics) == (step == 5)
+    assert [torch.equal(state["cls_token"], history[0]["cls_token"]) for state in history[:4]] == [1, 1, 1, 0]
+    expected = {name: 0.9 * history[5][name] + 0.1 * history[6][name] for name in history[0]}
+    torch.testing.assert_close(model.teacher.state_dict(), expected, atol=1e-7, rtol=1e-6)
+    assert all(parameter.grad is None for parameter in model.teacher.parameters())
+
+
+def test_rates_fall_by_layer_and_only_matrices_decay():
+    trainer = build_trainer({"optimizer": {"lr": 1e-4, "head_lr": 1e-3, "layer_decay": 0.5, "warmup": 0}})
+    trainer.step(0, [random_batch()])
+    groups = {name: group for group in trainer.optimizer.param_groups for name in group["param_names"]}
+    expected = {
+        "encoder.norm.weight": (1e-4, 0),
+        "encoder.blocks.1.attn.qkv.weight": (1e-4, 1e-5),
+        "encoder.blocks.0.attn.qkv.bias": (5e-5, 0),
+        "encoder.pos_embed": (2.5e-5, 0),
+        "decoder.head.weight": (1e-3, 1e-5),
+        "decoder.mask_token": (1e-3, 0),
+        "hmi_critic.student.weight": (1e-3, 0),
+    }
+    for name, values in expected.items():
+        assert (groups[name]["lr"], groups[name]["weight_decay"]) == pytest.approx(values)
+
+
+def test_the_papers_schedules_pass_through_its_values():
+    schedule = Schedule(load_recipe("paper"), 1000)
+    assert [schedule.encoder_lr(step) for step in (0, 100, 999)] == pytest.approx([1e-6, 3e-4, 1e-5])
+    assert [schedule.weight_decay(step) for step in (0, 999)] == pytest.approx([1e-5, 0.01])
+    assert [schedule.teacher_momentum(step) for step in (400, 999)] == pytest.approx([0.994, 1])
+    assert [schedule.phase(step).high_frequency_term for step in (399, 400)] == [False, True]
+    assert Schedule(load_recipe("small"), 1).phase(0) == Phase(True, True)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_half_precision_follows_float32(precision):
+    exact, half = build_trainer(), build_trainer({"train.precision": precision})
+    for step in range(3):
+        expected, actual = (trainer.step(step, [random_batch(step)]) for trainer in (exact, half))
+        assert actual == pytest.approx(expected, abs=0.02)
+        assert actual != expected
+
+
+def test_the_paper_recipe_takes_steps_at_full_size():
+    trainer = build_trainer(recipe="paper", steps=2, base={"model.pretrained": False, "optimizer.warmup": 0})
+    encoder, batch = trainer.model.encoder, random_batch(count=2, size=224, patch_size=14)
+    assert round(sum(parameter.numel() for parameter in encoder.parameters()) / 1e6) == 86
+    assert encoder.num_prefix_tokens == 5
+    first, second = (trainer.step(step, [batch]) for step in range(2))
+    assert second["loss/reconstruction"] < first["loss/reconstruction"]
+    assert math.isfinite(second["mi/hmi"])
+
+
+@pytest.mark.parametrize("stop", [1, 3, 5])
+def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path, stop):
+    changes = {"optimizer.freeze_encoder": 0.3, "loss.hmi_start": 0.5}
+    folder, original, restored = Location.of(tmp_path), build_trainer(changes, 6), build_trainer(changes, 6)
+    for step in range(6):
+        original.step(step, [random_batch(step)])
+        if step < stop:
+            save_checkpoint(folder, original, Progress(step + 1), keep=2)
+    assert len(list_checkpoints(folder)) == min(stop, 2)
+    for step in range(restore_checkpoint(folder, restored).steps, 6):
+        restored.step(step, [random_batch(step)])
+    torch.testing.assert_close(restored.model.state_dict(), original.model.state_dict(), atol=0, rtol=0)
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    (tmp_path / "step-000000005.safetensors").write_bytes(b"cut short")
+    with pytest.raises(RetlabError, match=r"step-000000005.*damaged"):
+        restore_checkpoint(Location.of(tmp_path), build_trainer())

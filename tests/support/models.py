@@ -1,0 +1,70 @@
+"""Tiny models and random batches. Run as a script, it is one rank of a two-process gradient check."""
+
+import sys
+
+import numpy as np
+import torch
+
+from retlab.config.loading import load_recipe
+from retlab.pretraining.model import Batch, RetMAE
+from retlab.pretraining.run import starting_encoder
+from retlab.pretraining.schedules import Schedule
+from retlab.pretraining.trainer import Trainer
+
+AUX_WIDTH = 12
+TINY = {
+    "model.encoder_args": {"embed_dim": 32, "depth": 2},
+    "model.image_size": 32,
+    "model.critic_width": 16,
+    "loss.aux_weight": 0.05,
+    "loss.hmi_start": 0,
+    "train.batch_size": 8,
+    "train.precision": "float32",
+}
+
+
+def build_trainer(changes=(), steps=10, recipe="demo", base=TINY):
+    settings = load_recipe(recipe, base | dict(changes))
+    encoder = starting_encoder(settings)
+    torch.manual_seed(0)
+    model = RetMAE(encoder.model, encoder.preprocessing, settings, AUX_WIDTH)
+    return Trainer(model, Schedule(settings, steps), torch.device("cpu"))
+
+
+def random_batch(seed=0, count=8, size=32, patch_size=8):
+    random = np.random.default_rng(seed)
+    patches = (size // patch_size) ** 2
+    order, other = (torch.tensor(random.random((count, patches)).argsort(1)) for _ in range(2))
+    return Batch(
+        images=torch.tensor(random.integers(0, 256, (count, size, size, 3), np.uint8)),
+        visible=order[:, : patches // 5],
+        masked=order[:, patches // 5 :],
+        high_frequency=other[:, : patches // 4],
+        auxiliary=torch.tensor(random.normal(size=(count, AUX_WIDTH)).astype(np.float32)),
+    )
+
+
+def share_of(batch, part, parts):
+    return Batch(*(tensor.chunk(parts)[part] for tensor in vars(batch).values()))
+
+
+def gradients_in_each_phase(rank, workers):
+    """For each bound: frozen, thawed, and with HighFreqMI, in two passes a step."""
+    found = {}
+    for bound in ("donsker-varadhan", "infonce"):
+        changes = {"loss.bound": bound, "optimizer.freeze_encoder": 0.25, "loss.hmi_start": 0.5, "loss.hmi_weight": 1}
+        trainer = build_trainer(changes, steps=4)
+        for step in range(4):
+            passes = [share_of(random_batch(2 * step + number), rank, workers) for number in range(2)]
+            trainer.compute_gradients(step, passes)
+            for name, parameter in trainer.model.named_parameters():
+                if parameter.grad is not None:
+                    found[f"{bound} {step} {name}"] = parameter.grad.clone()
+    return found
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), sys.argv[2]
+    torch.distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
+    torch.save(gradients_in_each_phase(rank, 2), f"{folder}/{rank}.pt")
+    torch.distributed.destroy_process_group()
