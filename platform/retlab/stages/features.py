@@ -86,7 +86,8 @@ def _compute(
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(room, blocks)),
             num_cpus=threads,
             num_gpus=int(kind == "cuda"),
-            max_restarts=0,  # the pool replaces a lost actor itself; restarts make Ray print a false alarm
+            # Restarts make Ray print a false alarm, and only a cluster has nodes to lose.
+            max_restarts=0 if capacity.local_cores else -1,
         )
         for rows in embedded.iter_batches(batch_size=None, prefetch_batches=0):
             if not np.isfinite(rows["features"]).all():
