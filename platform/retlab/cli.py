@@ -27,10 +27,35 @@ Data = Annotated[
 def prepare(
     photos: Annotated[str, typer.Argument(help="A folder of photographs.")],
     out: Annotated[str, typer.Option(metavar="DATASET", help="The folder to write.")],
+    labels: Annotated[list[str] | None, typer.Option(metavar="TABLE", help="A table of labels. Repeats.")] = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN[:KIND]", help="A column to predict. Repeats.")
+    ] = None,
+    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of patient IDs.")] = None,
+    image_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of file names.")] = None,
+    split_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of train, val, test.")] = None,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Keep this for subgroups. Repeats.")] = None,
+    missing: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="This means no label. Repeats.")] = None,
+    masks: Annotated[str | None, typer.Option(metavar="FOLDER", help="Vessel or lesion masks.")] = None,
+    layout: Annotated[str | None, typer.Option(metavar="NAME", help="A layout, if not the one recognised.")] = None,
     overrides: Set = None,
 ) -> None:
-    """Turn a folder of photographs into a dataset."""
-    _show(retlab.prepare(photos, out, overrides=overrides))
+    """Turn a folder of photographs and its labels into a dataset, and audit it."""
+    result = retlab.prepare(
+        photos,
+        out,
+        labels=labels or (),
+        label=label or (),
+        patient=patient,
+        image_column=image_column,
+        split_column=split_column,
+        keep=keep or (),
+        missing=missing or (),
+        masks=masks,
+        layout=layout,
+        overrides=overrides,
+    )
+    _show(result)
 
 
 @app.command()

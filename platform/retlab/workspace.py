@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from retlab.errors import UserError
 from retlab.storage import Location, PathLike
@@ -33,11 +34,16 @@ def source(path: PathLike) -> Location:
 
 def sources(paths: Sequence[PathLike] | PathLike) -> list[Location]:
     """Input folders, each once."""
-    folders = [source(path) for path in ([paths] if isinstance(paths, PathLike) else paths)]
+    folders = [source(path) for path in several(paths)]
     for folder in folders:
         if not folder.is_dir():
             raise UserError(f"There is no folder {folder}. Give a folder of photographs, or a prepared dataset.")
     return list(dict.fromkeys(folders))
+
+
+def several(values: Any) -> tuple[Any, ...]:
+    """An option that repeats, which a Python caller may also give once."""
+    return tuple(values) if isinstance(values, Iterable) and not isinstance(values, str) else (values,)
 
 
 def runs_folder() -> Location:

@@ -71,7 +71,7 @@ def test_the_same_command_returns_and_another_is_refused(run, sources):
     assert retlab.pretrain("demo", sources, run.out, overrides=SETTINGS) == run
     with pytest.raises(retlab.UserError, match="seed: 0 there, 1 now"):
         retlab.pretrain("demo", sources, run.out, overrides=SETTINGS | {"seed": 1})
-    with pytest.raises(retlab.UserError, match="photographs: 64 there, 48 now"):
+    with pytest.raises(retlab.UserError, match="photographs: 65 there, 48 now"):
         retlab.pretrain("demo", sources[0], run.out, overrides=SETTINGS)
 
 

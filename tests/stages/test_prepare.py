@@ -1,5 +1,7 @@
 import csv
 import io
+import os
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -7,6 +9,7 @@ from PIL import Image
 
 import retlab
 from retlab.data.dataset import Dataset
+from retlab.data.selection import select_for_pretraining
 from retlab.data.synthetic import synthetic_eye
 from retlab.storage import Location
 
@@ -63,3 +66,60 @@ def test_an_interrupted_prepare_is_not_a_dataset_and_goes_on_from_its_shards(pho
     retlab.prepare(photographs, out)
     assert Dataset.open(whole.folder).manifest.equals(manifest)
     assert (out / "shards/00000.parquet").stat().st_mtime_ns == kept
+
+
+def problems_in(out, kind):
+    return {
+        row["path"]: row["detail"] for row in csv.DictReader((out / "problems.csv").open()) if row["problem"] == kind
+    }
+
+
+def test_idrid_with_its_camera_size_copies(real_data, tmp_path):
+    (tmp_path / "both").mkdir()
+    for name in ("idrid", "camera-size"):
+        (tmp_path / "both" / name).symlink_to(real_data / name)
+    result = retlab.prepare(tmp_path / "both", tmp_path / "out")
+    assert (result.layout, result.splits) == ("idrid", {"train": 413, "test": 103, "none": 8})
+    duplicates = problems_in(tmp_path / "out", "duplicate")
+    assert sum("an exact copy" in detail for detail in duplicates.values()) == 6
+    resized = [path for path, detail in duplicates.items() if detail.endswith(f"camera-size/{path[-13:]}")]
+    assert len(resized) == 8
+    ((path, detail),) = problems_in(tmp_path / "out", "split-leak").items()
+    assert path.endswith("Testing Set/IDRiD_064.jpg")
+    assert "Training Set/IDRiD_118.jpg" in detail
+
+
+def test_rfmid2_and_its_camera_shortcut(real_data, tmp_path):
+    assert retlab.prepare(real_data / "rfmid2", tmp_path).photographs == 860
+    assert set(problems_in(tmp_path, "no-image")) == {"89", "216", "151", "191", "405", "490"}
+    assert {Path(path).stem for path in problems_in(tmp_path, "no-label")} == {"79", "222", "251", "291", "404", "489"}
+    assert {"798", "799", "800"} <= {Path(path).stem for path in problems_in(tmp_path, "split-leak")}
+    assert "predict abnormal with AUROC 0.9" in (tmp_path / "report.html").read_text()
+
+
+def test_users_text_stays_text_in_the_report_and_the_spreadsheet(tmp_path):
+    source, out = tmp_path / "photos", tmp_path / "<i>dataset"
+    source.mkdir()
+    for name in ("<script>alert(1).png", "=1+1.png", os.fsdecode(b"caf\xe9.png")):
+        synthetic_eye(0, 64).image.save(source / name)
+    (tmp_path / "labels.csv").write_text("image,<b>x\n<script>alert(1),=1+1\n=1+1,<img src=x>\n@gone,a")
+    retlab.prepare(source, out, labels=tmp_path / "labels.csv")
+    assert pq.read_table(out / "manifest.parquet")["<b>x"].to_pylist() == ["=1+1", "<img src=x>", None]
+    page = (out / "report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert not any(markup in page for markup in ("<script", "<i>", "<b>x", "<img src=x", "http"))
+    cells = [cell for row in csv.reader((out / "problems.csv").open()) for cell in row]
+    assert {"'=1+1.png", "'@gone"} < set(cells)
+    assert not any(cell.startswith(("=", "@")) for cell in cells)
+
+
+def test_pretraining_takes_one_of_each_copy_and_nothing_held_out(tmp_path):
+    eyes = {"a/train/1": 1, "a/train/2": 2, "a/train/3": 3, "a/test/4": 3, "a/val/5": 5, "b/6": 1, "b/7": 5, "b/8": 8}
+    for name, seed in eyes.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        synthetic_eye(seed).image.resize((200, 200) if name < "b" else (224, 224)).save(tmp_path / f"{name}.png")
+    datasets = [Dataset.open(Location(retlab.prepare(tmp_path / n, tmp_path / f"out-{n}").out)) for n in "ab"]
+    paths = {row["fingerprint"]: row["path"] for dataset in datasets for row in dataset.manifest.to_pylist()}
+    chosen = select_for_pretraining(datasets).table["fingerprint"].to_pylist()
+    assert [paths[digest] for digest in chosen] == ["train/2.png", "6.png", "8.png"]
+    assert len(select_for_pretraining(datasets, use_held_out=True).corpus) == 5

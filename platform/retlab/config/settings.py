@@ -30,6 +30,8 @@ class Section(BaseModel):
 class PrepareSettings(Section):
     long_side: Annotated[int, Field(ge=32, le=8192)] = 512
     """Photographs are reduced to this many pixels on their long side, and never enlarged."""
+    crop_to_field: bool = False
+    """Cut away the surround of the field of view first."""
 
 
 class ModelSettings(Section):
@@ -140,6 +142,8 @@ class TrainSettings(Section):
     """Passes over the photographs."""
     steps: PositiveInt | None = None
     """Optimiser steps. Overrides `epochs`."""
+    use_held_out: bool = False
+    """Also train on photographs of the validation and test splits."""
     batch_size: PositiveInt = 768
     """Photographs per step, over all workers."""
     accumulation: PositiveInt = 1

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from retlab.data.copies import Signatures, as_signatures
+from retlab.data.shards import shard_file
+from retlab.data.tasks import Task
 from retlab.errors import UserError
 from retlab.records import Record, read_record
 from retlab.storage import Location
@@ -38,9 +41,19 @@ class Dataset:
 
     @property
     def fingerprint(self) -> str:
-        """Of the stored photographs and the manifest."""
+        """Of the stored photographs, their splits, patients and labels."""
         return str(self.record.details["fingerprint"])
 
     @functools.cached_property
     def manifest(self) -> pa.Table:
         return (self.folder / MANIFEST).read_table()
+
+    @property
+    def tasks(self) -> dict[str, Task]:
+        return {stored["name"]: Task.from_json(stored) for stored in self.record.details["tasks"]}
+
+    def signatures(self) -> Signatures:
+        """In the manifest's order."""
+        shards, rows = self.manifest["shard"].to_pylist(), self.manifest["row"].to_pylist()
+        stored = {n: shard_file(self.folder, n).read_table(["signature"])["signature"].to_pylist() for n in set(shards)}
+        return as_signatures([stored[shard][row] for shard, row in zip(shards, rows, strict=True)])

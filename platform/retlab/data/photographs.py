@@ -19,9 +19,14 @@ ImageLike = PathLike | Image.Image | NDArray[np.uint8]
 
 FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "GIF", "WEBP")
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".ppm", ".pgm", ".pnm", ".gif", ".webp"}
+DICOM_SUFFIXES = {".dcm", ".dicom", ".dic"}
+# Listed so that they are reported as unreadable, and not passed over in silence.
+UNSUPPORTED_SUFFIXES = {".heic", ".heif", ".avif", ".jp2", ".jxl", ".cr2", ".cr3", ".nef", ".arw", ".dng"}
+SUFFIXES |= DICOM_SUFFIXES | UNSUPPORTED_SUFFIXES
 SYSTEM_FOLDERS = {"__macosx", "@eadir", "$recycle.bin", "system volume information"}
 MAX_PIXELS = 160_000_000
 JPEG_QUALITY = 95
+UNDECODED_GREY = 128
 
 EXIF_ORIENTATION = 0x0112
 UPRIGHT = {
@@ -33,6 +38,7 @@ UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+SWAPS_SIDES = {UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
 
 
 class Unreadable(Exception):
@@ -43,22 +49,51 @@ class Unreadable(Exception):
 class Photograph:
     image: Image.Image  # may be smaller than `size`
     size: tuple[int, int]  # the file's width and height, upright
+    turn: Image.Transpose | None = None  # what made it upright
+    eye: str | None = None
+    patient: str | None = None  # a pseudonym
 
 
 def is_hidden(path: str) -> bool:
     return any(part.startswith((".", "~$")) or part.lower() in SYSTEM_FOLDERS for part in path.split("/"))
 
 
-def find_photographs(files: list[FileEntry]) -> list[FileEntry]:
-    return [
-        file
-        for file in files
-        if not is_hidden(file.path) and (PurePosixPath(file.path).suffix.lower() in SUFFIXES or file.path.endswith("/"))
-    ]
+def find_photographs(folder: Location, files: list[FileEntry]) -> list[FileEntry]:
+    """By extension. DICOM files often have none, or end in part of an identifier, and are known by their content."""
+
+    def is_photograph(file: FileEntry) -> bool:
+        path = PurePosixPath(file.path.lower())
+        if path.suffix in SUFFIXES or file.path.endswith("/"):
+            return True
+        if (path.suffix and not path.suffix[1:].isdecimal()) or path.name == "dicomdir" or not file.size:
+            return False
+        try:
+            with (folder / file.path).open() as stream:
+                return is_dicom(stream)
+        except PermissionError:
+            return True  # to be reported
+
+    return [file for file in files if not is_hidden(file.path) and is_photograph(file)]
 
 
-def read_photograph(file: IO[bytes], long_side: int | None = None) -> Photograph:
+def may_be_dicom(path: str) -> bool:
+    return PurePosixPath(path.lower()).suffix not in SUFFIXES - DICOM_SUFFIXES
+
+
+def is_dicom(file: IO[bytes]) -> bool:
+    start = file.read(132)
+    file.seek(0)
+    return start[128:] == b"DICM"
+
+
+def read_photograph(
+    file: IO[bytes], long_side: int | None = None, pseudonym_key: bytes | None = None, as_mask: bool = False
+) -> Photograph:
     """With `long_side`, a JPEG is decoded at the smallest of its built-in scales that is at least that large."""
+    if is_dicom(file):
+        from retlab.data.dicom import read_dicom
+
+        return read_dicom(file, pseudonym_key)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Pillow's, on large images and odd EXIF
@@ -77,11 +112,19 @@ def read_photograph(file: IO[bytes], long_side: int | None = None) -> Photograph
         raise
     except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
         raise Unreadable(f"damaged or truncated: {first_line(error)}") from error
-    rgb = to_rgb(image)
+    if image.format in ("JPEG", "MPO") and _ends_undecoded(image):
+        raise Unreadable("damaged or truncated: its last rows are missing")
+    upright = image if as_mask and image.mode.startswith(("I", "F")) else to_rgb(image)
     if turn is not None:
-        rgb = rgb.transpose(turn)
-        size = size if (rgb.width >= rgb.height) == (size[0] >= size[1]) else (size[1], size[0])
-    return Photograph(rgb, size)
+        upright = upright.transpose(turn)
+        size = size[::-1] if turn in SWAPS_SIDES else size
+    return Photograph(upright, size, turn)
+
+
+def _ends_undecoded(image: Image.Image) -> bool:
+    """libjpeg fills with grey, and no error, where a file's data runs out before its end marker."""
+    first, last = (np.asarray(image.crop((0, row, image.width, row + 1))) for row in (0, image.height - 1))
+    return bool((last == UNDECODED_GREY).all() and (first != UNDECODED_GREY).any())
 
 
 def check_pixel_count(pixels: int) -> None:

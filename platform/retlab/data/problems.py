@@ -9,3 +9,19 @@ class Problem(NamedTuple):
     path: str
     problem: str
     detail: str
+
+
+MEANINGS = {
+    "unreadable": "Files that can't be read. They are left out.",
+    "no-image": "Labels with no photograph.",
+    "no-label": "Photographs with no label. They serve only for pre-training.",
+    "duplicate": "Copies of another photograph. Pre-training uses one of each group.",
+    "conflicting-labels": "Photographs whose copies, or whose rows in the table, disagree about a label.",
+    "split-leak": "Copies that lie in different splits.",
+    "patient-leak": "Photographs whose patient is in another split too.",
+    "blank": "Blank or nearly black photographs. Pre-training leaves them out.",
+    "shortcut": "Tasks that can be predicted without seeing the retina, so that a high score says little of disease.",
+    "no-mask": "Photographs with no mask.",
+    "unpaired-mask": "Masks with no photograph.",
+    "bad-mask": "Masks that can't be read, or don't have their photograph's shape.",
+}

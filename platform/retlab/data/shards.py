@@ -5,17 +5,22 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
 from retlab.config.settings import PrepareSettings
-from retlab.data.photographs import Unreadable, encode_jpeg, read_photograph, reduced_size
+from retlab.data.copies import signature
+from retlab.data.field_of_view import WHOLE_FRAME, Box, find_field, in_pixels
+from retlab.data.masks import stored_mask
+from retlab.data.photographs import Photograph, Unreadable, encode_jpeg, read_photograph, reduced_size
 from retlab.data.problems import Problem
 from retlab.records import fingerprint
 from retlab.storage import Location
@@ -27,14 +32,22 @@ REMOTE_READ_THREADS = 16
 SCHEMA = pa.schema(
     [
         ("id", pa.string()),
-        ("image", pa.binary()),
+        ("image", pa.binary()),  # JPEG
+        ("mask", pa.binary()),  # PNG
+        ("signature", pa.binary()),
         ("fingerprint", pa.string()),  # of the stored image
         ("file_fingerprint", pa.string()),  # of the source file
+        ("patient", pa.string()),  # this and the eye from DICOM
+        ("eye", pa.string()),
         ("width", pa.int32()),  # of the source
         ("height", pa.int32()),
+        ("border", pa.list_(pa.float32())),  # of the stored image: the field's box and area, and the surround's RGB
+        ("blank", pa.bool_()),
+        ("has_mask", pa.bool_()),
     ]
 )
-DESCRIPTION = [name for name in SCHEMA.names if name != "image"]
+DESCRIPTION = [name for name in SCHEMA.names if name not in ("image", "mask")]
+BLANK_LEVEL, BLANK_RANGE = 16, 6  # grey levels
 
 
 @dataclass(frozen=True)
@@ -46,6 +59,8 @@ class ShardJob:
     number: int
     paths: list[str]
     settings: PrepareSettings
+    masks: dict[str, list[Location]]
+    pseudonym_key: bytes | None = field(repr=False)
 
 
 def photograph_id(path: str) -> str:
@@ -67,7 +82,7 @@ def write_shard(job: ShardJob) -> None:
     rows, problems = [], []
     for path in job.paths:
         try:
-            rows.append(_row(job, path))
+            rows.append(_row(job, path, problems))
         except Unreadable as error:
             problems.append((photograph_id(path), "unreadable", str(error)))
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
@@ -83,7 +98,7 @@ def describe_shard(job: ShardJob) -> tuple[pa.Table, list[Problem]]:
     """A written shard's rows without their pixels, with their paths and places, and its problems."""
     table = shard_file(job.dataset, job.number).read_table(DESCRIPTION)
     paths = {photograph_id(path): path for path in job.paths}
-    problems = [Problem(paths[id_], *rest) for id_, *rest in json.loads(table.schema.metadata[b"problems"])]
+    problems = [Problem(printable(paths[id_]), *rest) for id_, *rest in json.loads(table.schema.metadata[b"problems"])]
     table = table.add_column(
         1, "path", pa.array([printable(paths[id_]) for id_ in table["id"].to_pylist()], pa.string())
     )
@@ -116,20 +131,49 @@ def read_rows(places: Sequence[tuple[Location, int]], column: str = "image") -> 
     return [found[place] for place in places]
 
 
-def _row(job: ShardJob, path: str) -> dict[str, Any]:
+def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict[str, Any]:
     with (job.source / path).open() as file:
-        photograph = read_photograph(file, job.settings.long_side)
-    with (job.source / path).open() as file:
+        photograph, image, box = reduce_photograph(file, job.settings, job.pseudonym_key)
+        file.seek(0)
         digest = hashlib.sha256()
         while block := file.read(2**20):
             digest.update(block)
-    size = reduced_size(photograph.size, job.settings.long_side)
-    content = encode_jpeg(photograph.image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3))
+    mask = None
+    if path in job.masks:
+        try:
+            mask = stored_mask(job.masks[path], photograph, box, image.size)
+        except (Unreadable, FileNotFoundError, PermissionError) as error:
+            problems.append((photograph_id(path), "bad-mask", f"its mask is left out: {error}"))
+    content, field_of_view = encode_jpeg(image), find_field(image)
+    darkest, brightest = np.quantile(np.asarray(image)[::4, ::4], [0.01, 0.99], axis=(0, 1))
     return {
         "id": photograph_id(path),
         "image": content,
+        "mask": mask,
+        "signature": signature(image, field_of_view.box),
         "fingerprint": fingerprint(content),
         "file_fingerprint": digest.hexdigest()[:20],
+        "patient": photograph.patient,
+        "eye": photograph.eye,
         "width": photograph.size[0],
         "height": photograph.size[1],
+        "border": [*field_of_view.box, field_of_view.area, *field_of_view.surround],
+        "blank": bool(brightest.max() < BLANK_LEVEL or (brightest - darkest).max() < BLANK_RANGE),
+        "has_mask": mask is not None,
     }
+
+
+def reduce_photograph(
+    file: IO[bytes], settings: PrepareSettings, pseudonym_key: bytes | None = None
+) -> tuple[Photograph, Image.Image, Box]:
+    """The decoded photograph, the image to store, and the part of the frame that it shows."""
+    photograph = read_photograph(file, settings.long_side, pseudonym_key)
+    box = find_field(photograph.image).box if settings.crop_to_field else WHOLE_FRAME
+    left, top, right, bottom = in_pixels(box, photograph.size)
+    size = reduced_size((round(right - left), round(bottom - top)), settings.long_side)
+    needed = math.ceil(max(photograph.size) * max(size) / max(right - left, bottom - top))
+    if max(photograph.image.size) + 1 < min(needed, max(photograph.size)):  # the crop needs a larger decoding
+        file.seek(0)
+        photograph = read_photograph(file, needed, pseudonym_key)
+    image = photograph.image
+    return photograph, image.resize(size, Image.Resampling.BICUBIC, in_pixels(box, image.size), reducing_gap=3), box

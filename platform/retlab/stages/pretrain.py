@@ -9,8 +9,8 @@ from pathlib import Path
 from retlab import tracking, workspace
 from retlab.config.loading import Overrides, load_recipe
 from retlab.config.settings import PretrainSettings
-from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
+from retlab.data.selection import Selection, select_for_pretraining
 from retlab.data.synthetic import cached_synthetic_photographs
 from retlab.errors import UserError
 from retlab.records import claim, existing_record, fingerprint
@@ -86,22 +86,29 @@ def pretrain(
             say(f"No --data: using {DEMO_IMAGES} synthetic fundus-like images.")
             sources = [cached_synthetic_photographs(workspace.cache_folder(), DEMO_IMAGES, DEMO_IMAGE_SIZE)]
         datasets = [open_data(cluster, source, settings.prepare) for source in sources]
-        corpus = _training_corpus(datasets, settings)
-        inputs["data"] = {"photographs": len(corpus), "fingerprint": fingerprint(corpus.fingerprint.tobytes())}
-        record = claim(folder, "run", inputs)
+        inputs["data"] = {
+            "photographs": sum(len(dataset.manifest) for dataset in datasets),
+            "fingerprint": fingerprint([dataset.fingerprint for dataset in datasets]),
+        }
+        existing_record(folder, "run", inputs)
         if session is None:
             say("This run has already finished.")
         else:
-            session.run(record, datasets, corpus)
+            selection = _select(datasets, settings)
+            session.run(claim(folder, "run", inputs), datasets, selection)
 
     return PretrainResult(str(folder), **(folder / "summary.json").read_json())
 
 
-def _training_corpus(datasets: list[Dataset], settings: PretrainSettings) -> Corpus:
-    corpus = Corpus.of(datasets).distinct()
-    if len(corpus) < settings.train.batch_size:
+def _select(datasets: list[Dataset], settings: PretrainSettings) -> Selection:
+    selection = select_for_pretraining(datasets, settings.train.use_held_out)
+    count = len(selection.corpus)
+    if left_out := ", ".join(f"{number} {reason}" for reason, number in selection.left_out.items() if number):
+        say(f"Training on {count} photographs. Left out: {left_out}.")
+    if count < settings.train.batch_size:
+        smaller = f", or --set train.batch_size={count} or less" if count > 1 else ""
         raise UserError(
-            f"There are {len(corpus)} distinct photographs to train on, fewer than one batch of "
-            f"{settings.train.batch_size}. Add data, or --set train.batch_size={len(corpus)} or less."
+            f"There are {count} photographs to train on, fewer than one batch of {settings.train.batch_size}. "
+            f"Add data{smaller}."
         )
-    return corpus
+    return selection

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import ray
 
 from retlab import tracking
@@ -14,6 +13,7 @@ from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.read_plan import ReadPlan
+from retlab.data.selection import Selection
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
 from retlab.pretraining.events import Event, Finished, Preview, Started, Stepped
@@ -42,11 +42,11 @@ class PretrainingSession:
         self.tracker = tracking.Tracker(settings.tracking.experiment)
         self.summary: dict[str, Any] = {}
 
-    def run(self, record: Record, datasets: list[Dataset], corpus: Corpus) -> None:
-        settings, train = self.settings, self.settings.train
+    def run(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
+        settings, train, corpus = self.settings, self.settings.train, selection.corpus
         plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
         schedule = Schedule(settings, train.steps or train.epochs * plan.steps_per_epoch)
-        self._write_inputs(record, datasets, corpus)
+        self._write_inputs(record, datasets, selection)
         self.summary = {
             "steps": schedule.steps,
             "images_seen": schedule.steps * train.batch_size,
@@ -74,7 +74,7 @@ class PretrainingSession:
         record.complete = True
         record.write(self.folder)
 
-    def _write_inputs(self, record: Record, datasets: list[Dataset], corpus: Corpus) -> None:
+    def _write_inputs(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
         weights = {"start": self.start.fingerprint, "auxiliary": self.aux_encoder.fingerprint}
         if record.details.setdefault("weights", weights) != weights and self.resuming:
             raise UserError(
@@ -83,7 +83,7 @@ class PretrainingSession:
         record.details["datasets"] = [{"name": data.name, "fingerprint": data.fingerprint} for data in datasets]
         (self.folder / "config.yaml").write_text(to_yaml(self.settings))
         if not self.resuming:
-            (self.folder / "photographs.parquet").write_table(pa.table({"fingerprint": corpus.fingerprint.astype(str)}))
+            (self.folder / "photographs.parquet").write_table(selection.table)
             self.start.save(self.folder / "start")
 
     def _auxiliary_features(self, corpus: Corpus, plan: ReadPlan, steps: int) -> Features | None:

@@ -1,0 +1,110 @@
+"""The faults of a data set that inflate results: copies, leaks, gaps in the labels and camera shortcuts."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from retlab.data.problems import Problem
+from retlab.data.shortcuts import Shortcut, check_shortcuts
+from retlab.data.tasks import Task
+from retlab.errors import some_of
+
+NO_SPLIT = "none"
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Audit:
+    problems: list[Problem]
+    copies: list[list[int]]  # rows of the manifest
+    splits: dict[str, int]
+    class_counts: dict[str, dict[str, dict[str, int]]]  # task, class, split
+    shortcuts: list[Shortcut]
+
+    @property
+    def problem_counts(self) -> dict[str, int]:
+        return dict(Counter(problem.problem for problem in self.problems))
+
+
+def audit(manifest: pa.Table, tasks: Sequence[Task], known: Sequence[Problem] = ()) -> Audit:
+    labels = list(dict.fromkeys(column for task in tasks for column in task.columns))
+    rows = manifest.select(["path", "split", "patient", "file_fingerprint", "blank", *labels]).to_pylist()
+    copies = [members for members in _rows_by(manifest["group"].to_pylist()).values() if len(members) > 1]
+    shortcuts = check_shortcuts(manifest, tasks)
+    problems = [
+        *known,
+        *(problem for members in copies for problem in _copy_problems([rows[i] for i in members], labels)),
+        *_patient_leaks(rows),
+        *(
+            Problem(row["path"], "no-label", "it has no label for any task")
+            for row in rows
+            if _is_unlabelled(row, labels)
+        ),
+        *(Problem(row["path"], "blank", "it is nearly black, or one colour") for row in rows if row["blank"]),
+        *(Problem("", "shortcut", str(shortcut)) for shortcut in shortcuts if shortcut.is_strong),
+    ]
+    splits = [row["split"] or NO_SPLIT for row in rows]
+    sizes = {split: count for split in ("train", "val", "test", NO_SPLIT) if (count := splits.count(split))}
+    counts = {task.name: _class_counts(task, manifest, splits) for task in tasks}
+    return Audit(sorted(problems, key=lambda p: (p.problem, p.path)), copies, sizes, counts, shortcuts)
+
+
+def _rows_by(keys: Sequence[object]) -> dict[object, list[int]]:
+    members = defaultdict(list)
+    for index, key in enumerate(keys):
+        if key is not None:
+            members[key].append(index)
+    return members
+
+
+def _is_unlabelled(row: Row, labels: list[str]) -> bool:
+    return bool(labels) and all(row[label] is None for label in labels)
+
+
+def _copy_problems(copies: list[Row], labels: list[str]) -> Iterator[Problem]:
+    """Each copy after the first gets a row that names an earlier one."""
+    for place, row in enumerate(copies[1:], 1):
+        earlier = copies[: min(place, 50)]
+        twin = next((other for other in earlier if other["file_fingerprint"] == row["file_fingerprint"]), None)
+        kind = "an exact copy of" if twin else "a resized, re-encoded or re-exposed copy of"
+        yield Problem(row["path"], "duplicate", f"{kind} {(twin or copies[0])['path']}")
+        if other := next((o for o in earlier if row["split"] and o["split"] not in (None, row["split"])), None):
+            yield Problem(
+                row["path"], "split-leak", f"it is in {row['split']}, and its copy {other['path']} in {other['split']}"
+            )
+        for other in earlier:
+            pairs = ((name, row[name], other[name]) for name in labels)
+            if differences := [f"{name} {a} against {b}" for name, a, b in pairs if None not in (a, b) and a != b]:
+                yield Problem(
+                    row["path"],
+                    "conflicting-labels",
+                    f"it differs from its copy {other['path']}: {some_of(differences)}",
+                )
+                break
+
+
+def _patient_leaks(rows: list[Row]) -> Iterator[Problem]:
+    for members in _rows_by([row["patient"] if row["split"] else None for row in rows]).values():
+        first = rows[members[0]]
+        for row in (rows[index] for index in members if rows[index]["split"] != first["split"]):
+            detail = f"it is in {row['split']}, and the same patient's {first['path']} in {first['split']}"
+            yield Problem(row["path"], "patient-leak", detail)
+
+
+def _class_counts(task: Task, manifest: pa.Table, splits: list[str]) -> dict[str, dict[str, int]]:
+    targets, split_of = task.targets(manifest), np.array(splits)
+    if task.kind == "regression":
+        members = {"labelled": ~np.isnan(targets[:, 0])}
+    elif task.kind == "multilabel":
+        members = {name: targets[:, index] == 1 for index, name in enumerate(task.classes)}
+    else:
+        members = {name: targets[:, 0] == index for index, name in enumerate(task.classes)}
+    if (unlabelled := np.isnan(targets).all(1)).any():
+        members["(no label)"] = unlabelled
+    return {name: dict(Counter(split_of[chosen].tolist())) for name, chosen in members.items()}

@@ -1,0 +1,43 @@
+"""Where the retina is in the frame."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the frame
+WHOLE_FRAME: Box = (0, 0, 1, 1)
+WORKING_SIDE = 256
+DARK_SURROUND, WHITE_SURROUND = 70, 240
+CONTRAST_SHARE = 0.08  # of the retina's difference from the surround
+LINE_SHARE = 0.1  # of the fullest row or column; burnt-in text and noise fill less
+
+
+@dataclass(frozen=True)
+class FieldOfView:
+    box: Box
+    area: float  # share of the frame
+    surround: tuple[float, ...]  # RGB
+
+
+def find_field(image: Image.Image) -> FieldOfView:
+    """The whole frame, for a photograph with no plain dark or white surround."""
+    pixels = np.asarray(image.reduce(max(1, max(image.size) // WORKING_SIDE)))
+    height, width, _ = pixels.shape
+    edge = max(1, min(height, width) // 32)
+    ends = np.r_[:edge, -edge:0]
+    surround = np.median(pixels[np.ix_(ends, ends)].reshape(-1, 3), axis=0)
+    red, green, blue = (np.abs(pixels[..., channel] - surround[channel].astype(np.int16)) for channel in range(3))
+    difference = np.maximum(np.maximum(red, green), blue)
+    inside = difference > max(3, CONTRAST_SHARE * float(np.quantile(difference[::4, ::4], 0.9)))
+    if inside.mean() < 0.1 or not (surround.max() < DARK_SURROUND or surround.min() > WHITE_SURROUND):
+        return FieldOfView(WHOLE_FRAME, 1, tuple(surround.tolist()))
+    columns, rows = (np.flatnonzero(counts > LINE_SHARE * counts.max()) for counts in (inside.sum(0), inside.sum(1)))
+    box = (columns[0] / width, rows[0] / height, (columns[-1] + 1) / width, (rows[-1] + 1) / height)
+    return FieldOfView(box, float(inside.mean()), tuple(surround.tolist()))
+
+
+def in_pixels(box: Box, size: tuple[int, int]) -> Box:
+    return box[0] * size[0], box[1] * size[1], box[2] * size[0], box[3] * size[1]

@@ -1,0 +1,74 @@
+"""All that can be known of a source folder before a photograph is decoded: files, labels and masks."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from retlab.data.dicom import pseudonym_key
+from retlab.data.labels.own_tables import LabelOptions
+from retlab.data.labels.reader import Labelling, read_labels
+from retlab.data.labels.tables import Grid, is_table, read_grids
+from retlab.data.masks import pair_masks
+from retlab.data.photographs import find_photographs, is_hidden, may_be_dicom
+from retlab.errors import UserError
+from retlab.records import fingerprint
+from retlab.storage import FileEntry, Location
+
+
+@dataclass(frozen=True)
+class Inventory:
+    source: Location
+    labelling: Labelling
+    masks: dict[str, list[Location]]  # by photograph
+    pseudonym_key: bytes | None
+    inputs: dict[str, Any]  # changes whenever the dataset would
+
+
+def take_inventory(source: Location, options: LabelOptions, mask_folder: Location | None = None) -> Inventory:
+    for folder in filter(None, (source, mask_folder)):
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder.")
+    if mask_folder and mask_folder.holds(source):
+        raise UserError(f"--masks {mask_folder} holds the photographs too. Give a folder that has only masks.")
+    files = source.files()
+    images = [
+        file for file in find_photographs(source, files) if not (mask_folder and mask_folder.holds(source / file.path))
+    ]
+    labelling = read_labels([file.path for file in images], _grids(source, files, options), options) if images else None
+    if labelling is None or not labelling.paths:
+        raise UserError(f"There are no photographs in {source}.")
+
+    mask_files = find_photographs(mask_folder, mask_folder.files()) if mask_folder else []
+    paired, problems = pair_masks(labelling.paths, [file.path for file in mask_files] or labelling.masks)
+    if mask_folder and not paired:
+        raise UserError(f"No mask in {mask_folder} is named for a photograph, as {labelling.paths[0]} with a suffix.")
+    labelling.problems += problems
+    masks = {path: [(mask_folder or source) / mask for mask in found] for path, found in paired.items()}
+
+    key = pseudonym_key() if any(map(may_be_dicom, labelling.paths)) else None
+    inputs = {
+        "source": str(source),
+        "files": fingerprint([(file.path, file.size, file.modified_ns) for file in (*images, *mask_files)]),
+        "layout": labelling.layout,
+        "tasks": [str(task) for task in labelling.tasks],
+        "labels": fingerprint([labelling.columns, [asdict(task) for task in labelling.tasks]]),
+        "masks": len(masks),
+        "pseudonym_key": fingerprint(key)[:8] if key else None,
+    }
+    return Inventory(source, labelling, masks, key, inputs)
+
+
+def _grids(source: Location, files: list[FileEntry], options: LabelOptions) -> list[Grid]:
+    if options.tables:
+        return [grid for table in options.tables for grid in read_grids(Location(table))]
+    grids = []
+    for file in files if options.layout != "plain" else ():
+        if is_table(file.path) and not is_hidden(file.path):
+            try:
+                grids += [
+                    replace(grid, folders=tuple(file.path.split("/")[:-1])) for grid in read_grids(source / file.path)
+                ]
+            except UserError as error:  # nobody asked for this table, so the photographs go on
+                grids.append(Grid(source / file.path, [], fault=str(error)))
+    return grids

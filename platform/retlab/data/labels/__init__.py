@@ -1,0 +1,1 @@
+"""From tables, file names and publishers' layouts to labelled photographs."""

@@ -1,0 +1,29 @@
+"""The manifest: what the shards say of each photograph, joined with its labels."""
+
+from __future__ import annotations
+
+import pyarrow as pa
+
+from retlab.data.copies import as_signatures, copy_groups
+from retlab.data.labels.reader import Labelling
+from retlab.data.shards import printable
+
+IDENTITY = ("split", "patient", "eye")
+
+
+def build_manifest(described: pa.Table, labelling: Labelling) -> pa.Table:
+    """`described` has a row for each readable photograph. A table's patient and eye come before a DICOM header's."""
+    described = described.sort_by("path")
+    position = {printable(path): index for index, path in enumerate(labelling.paths)}
+    order = [position[path] for path in described["path"].to_pylist()]
+    columns = {name: described[name] for name in ("id", "path")}
+    for name, all_values in labelling.columns.items():
+        values = [all_values[index] for index in order]
+        if name in described.column_names:
+            values = [said or header for said, header in zip(values, described[name].to_pylist(), strict=True)]
+        texts = [printable(value) if isinstance(value, str) else value for value in values]
+        columns[name] = pa.array(texts, pa.string() if name in IDENTITY else None)
+    signatures = as_signatures(described["signature"].to_pylist())
+    columns["group"] = pa.array(copy_groups(described["fingerprint"].to_pylist(), signatures))
+    rest = {name: described[name] for name in described.column_names if name not in (*columns, "signature")}
+    return pa.table(columns | rest)

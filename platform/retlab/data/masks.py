@@ -1,0 +1,88 @@
+"""Vessel and lesion masks: pairing them with photographs, and giving them the same geometry."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import Image
+
+from retlab.data.field_of_view import Box, in_pixels
+from retlab.data.labels.names import EYES, nearest, split_of_path, without_suffix
+from retlab.data.photographs import Photograph, Unreadable, read_photograph
+from retlab.data.problems import Problem
+from retlab.errors import some_of
+from retlab.storage import Location
+
+LAST_WORD = re.compile(r"(.+?)[-_. ]+([^-_. ]+)")
+PHOTOGRAPH_SUFFIX = re.compile(r"[-_. ](training|train|test|image|img|original)$")  # DRIVE's 21_training, 21_manual1
+SHAPE_TOLERANCE = 0.02
+
+
+def pair_masks(photographs: Sequence[str], masks: Sequence[str]) -> tuple[dict[str, list[str]], list[Problem]]:
+    by_stem = defaultdict(list)
+    for path in photographs:
+        for stem in {_stem(path), PHOTOGRAPH_SUFFIX.sub("", _stem(path))}:
+            by_stem[stem].append(path)
+    paired, problems = defaultdict(list), []
+    for mask in masks:
+        candidates = next((by_stem[stem] for stem in _shorter_stems(_stem(mask)) if stem in by_stem), [])
+        split = split_of_path(mask)
+        candidates = nearest([path for path in candidates if not split or split_of_path(path) in (None, split)], mask)
+        if len(candidates) == 1:
+            paired[candidates[0]].append(mask)
+        else:
+            problems.append(
+                Problem(
+                    mask,
+                    "unpaired-mask",
+                    f"it could be for {some_of(candidates)}" if candidates else "no photograph has its name",
+                )
+            )
+    if masks:
+        problems += [Problem(path, "no-mask", "no mask has its name") for path in photographs if path not in paired]
+    return dict(paired), problems
+
+
+def stored_mask(files: Sequence[Location], photograph: Photograph, box: Box, size: tuple[int, int]) -> bytes:
+    """A PNG of the share of each pixel that any of the masks covers, so that thin vessels survive the reduction."""
+    coverage = np.zeros(size[::-1], np.uint8)
+    for file in files:
+        with file.open() as stream:
+            mask = _binary(read_photograph(stream, as_mask=True).image)
+        if not _same_shape(mask.size, photograph.size) and photograph.turn is not None:
+            mask = mask.transpose(photograph.turn)  # drawn on the pixels as they are stored
+        if not _same_shape(mask.size, photograph.size):
+            raise Unreadable(
+                f"it is {mask.width} x {mask.height}, and its photograph {photograph.size[0]} x {photograph.size[1]}"
+            )
+        coverage = np.maximum(coverage, mask.resize(size, Image.Resampling.BOX, in_pixels(box, mask.size)))
+    content = io.BytesIO()
+    Image.fromarray(coverage).save(content, "PNG")
+    return content.getvalue()
+
+
+def _binary(mask: Image.Image) -> Image.Image:
+    """Masks come as 0 and 1, 0 and 255, class numbers or colours. Only a lossy file has noise above zero."""
+    values = np.asarray(mask)
+    values = values.max(2) if values.ndim == 3 else values
+    is_lossy = len(np.unique(values[::2, ::2])) > 16
+    return Image.fromarray((values > (values.max() / 2 if is_lossy else 0)).astype(np.uint8) * 255)
+
+
+def _same_shape(first: tuple[int, int], second: tuple[int, int]) -> bool:
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) < SHAPE_TOLERANCE
+
+
+def _stem(path: str) -> str:
+    return without_suffix(without_suffix(path.rpartition("/")[2])).casefold()
+
+
+def _shorter_stems(stem: str) -> Iterator[str]:
+    """Without one suffix after another. A number or an eye is no suffix: it names another photograph."""
+    yield stem
+    while (match := LAST_WORD.fullmatch(stem)) and not match[2].isdecimal() and match[2] not in EYES:
+        yield (stem := match[1])

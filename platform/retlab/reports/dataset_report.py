@@ -1,0 +1,54 @@
+"""A dataset's `report.html`."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+
+from retlab.data.audit import Audit
+from retlab.data.corpus import Corpus
+from retlab.data.dataset import Dataset
+from retlab.data.photographs import decode_stored
+from retlab.data.problems import MEANINGS
+from retlab.reports.pages import data_uri, render
+
+THUMBNAIL_SIDE = 152
+SAMPLE_SIZE, MAX_GROUPS, MAX_PER_GROUP, MAX_ROWS = 12, 120, 6, 50
+
+
+def dataset_report(dataset: Dataset, audit: Audit) -> str:
+    manifest, corpus = dataset.manifest, Corpus.of([dataset])
+
+    def thumbnails(rows: Sequence[int]) -> list[dict[str, str]]:
+        images = corpus.read(np.array(rows, np.int64))
+        return [
+            {"uri": _thumbnail(image), "path": manifest["path"][row].as_py(), "split": manifest["split"][row].as_py()}
+            for row, image in zip(rows, images, strict=True)
+        ]
+
+    return render(
+        "dataset.html",
+        title=f"Audit of {dataset.name}",
+        photographs=len(manifest),
+        patients=len(manifest["patient"].drop_null().unique()),
+        synthetic=dataset.synthetic,
+        layout=dataset.record.inputs["layout"],
+        settings=dataset.record.inputs["settings"],
+        notes=dataset.record.details["notes"],
+        tasks=dataset.tasks.values(),
+        audit=audit,
+        meanings=MEANINGS,
+        listed={kind: [p for p in audit.problems if p.problem == kind][:MAX_ROWS] for kind in audit.problem_counts},
+        sample=thumbnails(np.random.default_rng(0).permutation(len(manifest))[:SAMPLE_SIZE].tolist()),
+        copies=[thumbnails(group[:MAX_PER_GROUP]) for group in audit.copies[:MAX_GROUPS]],
+        blank=thumbnails(np.flatnonzero(manifest["blank"])[:SAMPLE_SIZE].tolist()),
+    )
+
+
+def _thumbnail(stored: bytes) -> str:
+    image, content = decode_stored(stored), io.BytesIO()
+    image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
+    image.save(content, "JPEG", quality=85)
+    return data_uri(content.getvalue(), "jpeg")

@@ -1,0 +1,255 @@
+"""A clinic's table, saved in the ways that people and spreadsheets save it."""
+
+import csv
+import io
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xlwt
+from hypothesis import given
+from hypothesis import strategies as st
+
+from retlab.data.labels import tables
+from retlab.errors import UserError
+from retlab.storage import Location
+from support.datasets import by_path, labelling_of, touch
+
+HEADER = ["image", "patient", "grade", "finding", "ratio", "referred", "split"]
+ROWS = [
+    ["007.jpg", "12", 0, "None", 0.25, "no", "train"],
+    ["008.jpg", "12", 1, "None", 0.5, "no", "train"],
+    ["009.jpg", "13", 2, "Sjögren", 0.75, "yes", "val"],
+    ["010.jpg", "14", "", "glaucoma", 1.25, "", "test"],
+    ["011.jpg", "15", 3, "glaucoma", 0.3, "yes", "test"],
+    ["012.jpg", "15", 3, "glaucoma", 0.35, "yes", "test"],
+]
+LABELS = ("grade", "finding", "ratio", "referred")
+EXPECTED = {
+    "split": ["train", "train", "val", "test", "test", "test"],
+    "patient": ["12", "12", "13", "14", "15", "15"],
+    "eye": [None] * 6,
+    "grade": [0, 1, 2, None, 3, 3],
+    "finding": ["None", "None", "Sjögren", "glaucoma", "glaucoma", "glaucoma"],
+    "ratio": [0.25, 0.5, 0.75, 1.25, 0.3, 0.35],
+    "referred": [0, 0, 1, None, 1, 1],
+}
+
+
+def text(rows=(HEADER, *ROWS), **dialect):
+    buffer = io.StringIO()
+    csv.writer(buffer, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return buffer.getvalue()
+
+
+def changed(column, change, only=None):
+    place = HEADER.index(column)
+    return [HEADER] + [
+        [*row[:place], change(row[place]) if only in (None, number) else row[place], *row[place + 1 :]]
+        for number, row in enumerate(ROWS)
+    ]
+
+
+def workbook(rows=(HEADER, *ROWS), edit=lambda sheet: None):
+    book, buffer = openpyxl.Workbook(), io.BytesIO()
+    for row in rows:
+        book.active.append([None if cell == "" else cell for cell in row])
+    edit(book.active)
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def old_workbook():
+    book, buffer = xlwt.Workbook(), io.BytesIO()
+    sheet = book.add_sheet("labels")
+    for number, row in enumerate([HEADER, *ROWS]):
+        for column, cell in enumerate(row):
+            sheet.write(number, column, cell)
+    book.save(buffer)
+    return buffer.getvalue()
+
+
+def parquet():
+    buffer = io.BytesIO()
+    columns = EXPECTED | {"image": [row[0] for row in ROWS], "grade": [0.0, 1, 2, float("nan"), 3, 3]}
+    pq.write_table(pa.table(columns), buffer)
+    return buffer.getvalue()
+
+
+def decimal_comma(value):
+    return str(value).replace(".", ",")
+
+
+SAME = {
+    "plain": text(),
+    "tabs": text(delimiter="\t"),
+    "semicolons and decimal commas": text(changed("ratio", decimal_comma), delimiter=";"),
+    "quoted decimal commas": text(changed("ratio", decimal_comma)),
+    "a separator hint": "sep=|\n" + text(delimiter="|"),
+    "a byte-order mark": text(lineterminator="\r\n").encode("utf-8-sig"),
+    "UTF-16": text(delimiter="\t").encode("utf-16"),
+    "UTF-16 with no mark": text().encode("utf-16-le"),
+    "Windows-1252": text().encode("cp1252"),
+    "an old Mac": text(lineterminator="\r").encode("mac-roman"),
+    "a decomposed accent": text().replace("ö", "o\u0308"),
+    "a NUL after a text": text().replace("val", "val\0"),
+    "full-width letters": text().replace("val", "ｖａｌ"),
+    "title rows": "Eye clinic export\nExported:,2024-03-01\n\n" + text(),
+    "two header rows": text([["ids", "ids", "DR", "DR", "disc", "outcome", "use"], HEADER, *ROWS]),
+    "empty rows and columns": text([[], *(["", *row, "", ""] for row in [HEADER, *ROWS]), [""] * 9]),
+    "a repeated header": text([HEADER, *ROWS[:3], HEADER, *ROWS[3:]]),
+    "a repeated row": text([HEADER, *ROWS, ROWS[0]]),
+    "R's row names": text([HEADER, *([number, *row] for number, row in enumerate(ROWS, 1))]),
+    "stray spaces": text().replace(",", "\u00a0, ").replace("\n", " \u200b\n"),
+    "capital headers": text([[title.upper() for title in HEADER], *ROWS]),
+    "one capital label": text(changed("finding", str.upper, only=3)),
+    "TRUE and FALSE": text().replace("yes", "TRUE").replace(",no,", ",False,"),
+    "names with no extension": text().replace(".jpg", ""),
+    "capital extensions": text().replace(".jpg", ".JPG"),
+    "names turned into numbers": text(changed("image", lambda name: float(name[:3]))),
+    "names forced to text": text(changed("image", lambda name: f'="{name[:3]}"')),
+    "Windows paths": text(changed("image", lambda name: rf"C:\Users\me\Fundus photos\{name}")),
+    "patients turned into floats": text(changed("patient", float)),
+    "grades turned into floats": text(changed("grade", lambda grade: (grade != "" and float(grade)) or grade)),
+    "percentages": text(changed("ratio", lambda ratio: f"{ratio:.0%}")),
+    "list cells": text(changed("finding", lambda finding: f"['{finding}']")),
+    "other names for splits": text().replace("train", "Training").replace("val", "Validation set"),
+    "xlsx": workbook(),
+    "xlsx with a title and a cover sheet": workbook(
+        [["Eye clinic"], [], HEADER, *ROWS], lambda sheet: sheet.parent.create_sheet("About", 0).append(["Read me"])
+    ),
+    "xlsx with a merged patient": workbook(edit=lambda sheet: sheet.merge_cells("B2:B3")),
+    "xls": old_workbook(),
+    "Parquet": parquet(),
+}
+REFUSED = {
+    "a word among numbers": (text(changed("grade", lambda _: "ungradable", only=1)), "row 3.*--missing 'ungradable'"),
+    "None among numbers": (text(changed("grade", lambda _: "None", only=0)), "row 2.*--missing 'None'"),
+    "a thousand or a one": (text(changed("ratio", lambda _: "1,250")), "decimal or thousands"),
+    "an unquoted comma": (text().replace("0.5", "0,5"), "row 3 has 8 cells"),
+    "an unclosed quote": (text().replace("Sjögren", '"Sjögren'), "line 4: a quotation mark"),
+    "an unknown split": (text().replace("val", "fold2"), "'fold2'.*isn't train, val or test"),
+    "a rounded patient ID": (text(changed("patient", lambda _: "1.23457E+11")), "lost digits"),
+    "a column twice": (text([[*HEADER, "grade"], *([*row, 9] for row in ROWS)]), "two different columns"),
+    "a missing column": (text().replace("grade", "grades"), "Did you mean 'grades'"),
+    "no header": (text(ROWS), "Add a row of column names"),
+    "only a header": (text([HEADER]), "no rows"),
+    "an empty file": ("", "no rows"),
+    "other photographs": (text().replace("0", "x"), "names a photograph"),
+    "a cut workbook": (workbook()[:900], "damaged"),
+    "not a table": (bytes(range(256)), "isn't a table"),
+    "a cell at the far corner": (workbook(edit=lambda sheet: sheet.cell(1048576, 16384, "x")), "XFD1048576"),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def with_table(content, photographs=tuple(row[0] for row in ROWS), **options):
+        (tmp_path / "labels.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return labelling_of(touch(tmp_path / "photos", *photographs), tmp_path / "labels.csv", **options)
+
+    return with_table
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_a_variant_gives_the_clean_files_result(read, variant):
+    labelling = read(SAME[variant], labels=LABELS)
+    assert labelling.columns == EXPECTED
+    assert [task.kind for task in labelling.tasks] == ["ordinal", "multiclass", "regression", "binary"]
+    assert labelling.problems == []
+
+
+@pytest.mark.parametrize("variant", REFUSED)
+def test_an_ambiguous_or_broken_table_is_explained(read, variant):
+    content, message = REFUSED[variant]
+    with pytest.raises(UserError, match=message):
+        read(content, labels=LABELS)
+
+
+def test_na_is_never_dropped_in_silence(read):
+    among_words = read(text(changed("finding", lambda _: "NA", only=0)), labels=LABELS)
+    assert among_words.columns["finding"][:2] == ["NA", "None"]
+    assert "--missing 'NA'" in among_words.notes[0]
+    among_numbers = read(text(changed("grade", lambda _: "NA", only=0)), labels=LABELS)
+    assert among_numbers.columns["grade"][:2] == [None, 1]
+    assert "count as no label" in among_numbers.notes[0]
+    assert read(text(), labels=LABELS, missing=("none",)).columns["finding"][:2] == [None, None]
+
+
+def test_without_label_the_repeated_columns_are_taken_and_names_left_behind(read):
+    rows = [["Name", "remarks", *HEADER], *(["Ann", "checked", *row] for row in ROWS)]
+    labelling = read(text([["Group", *"abcdefgh"], *rows]))
+    assert [task.name for task in labelling.tasks] == ["grade", "finding", "referred"]
+    assert "Name, remarks, ratio" in labelling.notes[0]
+
+
+def test_lists_of_several_findings_are_multi_label_and_never_run(read, tmp_path):
+    cells = ["['a', 'b']", "[]", "", '["B"]', "[b]", f"[__import__('os').mkdir('{tmp_path}/ran')]"]
+    labelling = read(text([["image", "x"], *zip((row[0] for row in ROWS), cells, strict=True)]))
+    assert labelling.tasks[0].kind == "multilabel"
+    assert labelling.columns["x:b"] == [1, 0, None, 1, 1, 0]
+    assert not (tmp_path / "ran").exists()
+
+
+def test_rows_that_disagree_leave_no_label(read):
+    labelling = read(
+        text([HEADER, *ROWS, ["007.jpg", "12", 4, *ROWS[0][3:]], ["099.jpg", *ROWS[0][1:]]]), labels=LABELS
+    )
+    assert labelling.columns["grade"][0] is None
+    assert [problem[:2] for problem in labelling.problems] == [
+        ("099.jpg", "no-image"),
+        ("007.jpg", "conflicting-labels"),
+    ]
+
+
+def test_a_repeated_name_is_settled_by_folder_or_split_or_refused(read):
+    photographs = ["test/1.jpg", "train/1.jpg"]
+    for content in ("image,dr\ntrain\\1.jpg,0\ntest/1,1", "image,dr,split\n1,0,train\n1,1,test"):
+        assert by_path(read(content, photographs), "dr") == {"test/1.jpg": 1, "train/1.jpg": 0}
+    with pytest.raises(UserError, match=r"could be any of test/1\.jpg, train/1\.jpg"):
+        read("image,dr\n1.jpg,0", photographs)
+
+
+def test_leading_zeros_tell_photographs_apart_but_never_patients(read):
+    labelling = read("file,patient,dr\n01,007,0\n1,7,1", ["01.jpg", "1.jpg"])
+    assert (labelling.columns["dr"], labelling.columns["patient"]) == ([0, 1], ["007", "007"])
+
+
+def test_two_columns_of_numbers_that_both_name_photographs_need_a_choice(read):
+    content, photographs = "a,b,dr\n1,2,no\n2,3,yes\n3,1,yes", ["1.jpg", "2.jpg", "3.jpg"]
+    with pytest.raises(UserError, match="'a', 'b' all name"):
+        read(content, photographs)
+    assert read(content, photographs, image_column="b").columns["dr"] == [1, 0, 1]
+
+
+@pytest.mark.parametrize(("word", "encoding"), [("青光眼，疑似病例", "gb18030"), ("подозрение на глаукому", "cp1251")])
+def test_other_scripts_are_read_in_their_legacy_encodings(read, word, encoding):
+    labelling = read(text(changed("finding", lambda _: word)).encode(encoding), labels=LABELS)
+    assert labelling.columns["finding"][0] == word.replace("，", ",")
+
+
+def test_tables_past_the_limits_are_refused(read, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_CELLS", 20)
+    for content in (text(), parquet()):
+        with pytest.raises(UserError, match="limit of 20 cells"):
+            read(content)
+    monkeypatch.setattr(tables, "MAX_BYTES", 20)
+    with pytest.raises(UserError, match="larger than the limit"):
+        read(text())
+
+
+CELLS = st.text("ab1é ,;\t\"'", min_size=1, max_size=6).map(lambda cell: f"x{cell}y")
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS, CELLS), min_size=2, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
+def test_any_quoted_cells_come_back(tmp_path_factory, rows, separator, encoding):
+    file = Location.of(tmp_path_factory.getbasetemp() / "any.csv")
+    file.write_bytes(text([HEADER[:3], *rows], delimiter=separator, quoting=csv.QUOTE_ALL).encode(encoding))
+    assert [row for _, row in tables.read_grids(file)[0].rows[1:]] == [
+        [" ".join(c.split()) for c in row] for row in rows
+    ]

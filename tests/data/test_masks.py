@@ -1,0 +1,64 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from retlab.data.masks import pair_masks
+from retlab.data.synthetic import synthetic_eye
+from support.datasets import Prepared
+
+
+def test_masks_pair_despite_suffixes_but_never_with_another_photograph():
+    photographs = ["Image_01L.jpg", "21_training.tif", "im1.ppm", "12.jpg", "5_right.jpg", "test/7.png", "train/7.png"]
+    masks = [
+        "Image_01L_1stHO.png",
+        "21_manual1.gif",
+        "im1.ah.ppm",
+        "im1.vk.ppm",
+        "12_1_mask.png",
+        "5_left.png",
+        "train/7.png",
+    ]
+    paired, problems = pair_masks(photographs, masks)
+    assert paired == {
+        "Image_01L.jpg": ["Image_01L_1stHO.png"],
+        "21_training.tif": ["21_manual1.gif"],
+        "im1.ppm": ["im1.ah.ppm", "im1.vk.ppm"],
+        "train/7.png": ["train/7.png"],
+    }
+    assert [problem.path for problem in problems if problem.problem == "unpaired-mask"] == [
+        "12_1_mask.png",
+        "5_left.png",
+    ]
+
+
+@pytest.mark.parametrize("crop_to_field", [False, True])
+def test_a_thin_mask_stays_on_its_mark_through_rotation_crop_and_reduction(tmp_path, crop_to_field):
+    pixels = np.array(ImageOps.expand(synthetic_eye(0).image.resize((900, 900)), (500, 150, 200, 150)))
+    mask = np.zeros(pixels.shape[:2], np.uint8)
+    mask[400:800, 801] = 1
+    pixels[400:800, 797:806] = (0, 0, 255)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    (tmp_path / "source/masks").mkdir(parents=True)
+    Image.fromarray(pixels).save(tmp_path / "source/eye.jpg", exif=exif)
+    Image.fromarray(mask).save(tmp_path / "source/masks/eye_manual1.png")
+
+    prepared = Prepared(
+        tmp_path / "source", tmp_path / "out", masks=tmp_path / "source/masks", crop_to_field=crop_to_field
+    )
+    image, stored = (np.asarray(Image.open(io.BytesIO(prepared.stored("eye.jpg", c)))) for c in ("image", "mask"))
+    assert list(prepared.rows) == ["eye.jpg"]
+    assert image.shape[:2] == stored.shape == pytest.approx((512, 512) if crop_to_field else (512, 384), abs=6)
+    assert (stored > 0).sum() > 120
+    assert (image[stored > 0][:, 2] > 120).mean() > 0.97
+
+
+def test_a_mask_of_another_shape_is_reported_and_the_photograph_kept(tmp_path):
+    for folder, size in (("source", (64, 64)), ("masks", (64, 32))):
+        (tmp_path / folder).mkdir()
+        synthetic_eye(0).image.resize(size).save(tmp_path / folder / "eye.png")
+    prepared = Prepared(tmp_path / "source", tmp_path / "out", masks=tmp_path / "masks")
+    assert "64 x 32" in prepared.problems("bad-mask")["eye.png"]
+    assert not prepared.rows["eye.png"]["has_mask"]

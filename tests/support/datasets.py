@@ -1,0 +1,47 @@
+"""Source folders for tests, and `prepare` without Ray."""
+
+from retlab.config.settings import PrepareSettings
+from retlab.data.audit import audit
+from retlab.data.inventory import take_inventory
+from retlab.data.labels.own_tables import LabelOptions
+from retlab.data.manifest import build_manifest
+from retlab.data.shards import ShardJob, describe_shard, read_rows, shard_file, write_shard
+from retlab.storage import Location
+
+
+def touch(folder, *paths):
+    """Labels are read before any photograph is decoded, so empty files will do."""
+    for path in paths:
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).touch()
+    return folder
+
+
+def labelling_of(folder, *tables, **options):
+    return take_inventory(Location.of(folder), LabelOptions(tuple(map(str, tables)), **options)).labelling
+
+
+def by_path(labelling, column):
+    return dict(zip(labelling.paths, labelling.columns[column], strict=True))
+
+
+class Prepared:
+    """One shard, its manifest and its audit."""
+
+    def __init__(self, source, out, *tables, masks=None, crop_to_field=False, **options):
+        self.out = Location.of(out)
+        options = LabelOptions(tuple(map(str, tables)), **options)
+        found = take_inventory(Location.of(source), options, masks and Location.of(masks))
+        settings = PrepareSettings(crop_to_field=crop_to_field)
+        job = ShardJob(found.source, self.out, 0, found.labelling.paths, settings, found.masks, found.pseudonym_key)
+        write_shard(job)
+        described, problems = describe_shard(job)
+        self.manifest = build_manifest(described, found.labelling)
+        self.rows = {row["path"]: row for row in self.manifest.to_pylist()}
+        self.audit = audit(self.manifest, found.labelling.tasks, problems + found.labelling.problems)
+
+    def stored(self, path, column="image"):
+        return read_rows([(shard_file(self.out, 0), self.rows[path]["row"])], column)[0]
+
+    def problems(self, kind):
+        return {problem.path: problem.detail for problem in self.audit.problems if problem.problem == kind}
