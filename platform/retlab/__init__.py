@@ -11,13 +11,17 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from retlab.encoders.catalogue import list_encoders as list_encoders
     from retlab.encoders.encoder import Encoder as Encoder
+    from retlab.encoders.encoder import TextSide as TextSide
     from retlab.encoders.loading import load_encoder as load_encoder
     from retlab.encoders.preprocessing import Preprocessing as Preprocessing
     from retlab.errors import RetlabError as RetlabError
     from retlab.errors import UserError as UserError
     from retlab.frequency.scores import token_scores as token_scores
     from retlab.stages.benchmark import benchmark as benchmark
+    from retlab.stages.embed import embed as embed
+    from retlab.stages.evaluate import evaluate as evaluate
     from retlab.stages.prepare import prepare as prepare
     from retlab.stages.pretrain import pretrain as pretrain
     from retlab.tracking import ui as ui
@@ -26,8 +30,12 @@ _HOMES = {
     "Encoder": "encoders.encoder",
     "Preprocessing": "encoders.preprocessing",
     "RetlabError": "errors",
+    "TextSide": "encoders.encoder",
     "UserError": "errors",
     "benchmark": "stages.benchmark",
+    "embed": "stages.embed",
+    "evaluate": "stages.evaluate",
+    "list_encoders": "encoders.catalogue",
     "load_encoder": "encoders.loading",
     "prepare": "stages.prepare",
     "pretrain": "stages.pretrain",

@@ -7,7 +7,7 @@ import typer
 
 import retlab
 from retlab.errors import RetlabError
-from retlab.reports.terminal import plain, say
+from retlab.reports.terminal import aligned, plain, say
 
 app = typer.Typer(
     help="Pre-train and evaluate encoders for fundus photographs. For research, not for diagnosis.",
@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+ENCODER_HELP = "A name from `retlab encoders`, a run folder, timm:NAME, open_clip:MODEL/TAG or NAME@PATH."
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeats.")]
 Data = Annotated[
     list[str] | None, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset. Repeats.")
@@ -68,11 +69,61 @@ def pretrain(
         ),
     ] = None,
     data: Data = None,
+    labelled: Annotated[
+        list[str] | None,
+        typer.Option("--eval", metavar="FOLDER", help="Labelled data to probe during the run. Repeats."),
+    ] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="The folder to write. Default: one in runs/.")] = None,
     overrides: Set = None,
 ) -> None:
     """Pre-train an encoder with RetMAE. The same command again resumes it."""
-    _show(retlab.pretrain(recipe, data or (), out, overrides=overrides))
+    _show(retlab.pretrain(recipe, data or (), out, eval=labelled or (), overrides=overrides))
+
+
+@app.command()
+def embed(
+    encoder: Annotated[str, typer.Option(metavar="NAME", help=ENCODER_HELP)],
+    data: Annotated[str, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset.")],
+    out: Annotated[str, typer.Option(metavar="FILE.parquet", help="The file to write.")],
+    overrides: Set = None,
+) -> None:
+    """Write each photograph's features."""
+    _show(retlab.embed(encoder, data, out, overrides=overrides))
+
+
+@app.command()
+def evaluate(
+    encoder: Annotated[list[str], typer.Option(metavar="NAME", help=f"{ENCODER_HELP} Repeats.")],
+    data: Annotated[
+        list[str], typer.Option(metavar="FOLDER", help="A dataset, or a folder in a known layout. Repeats.")
+    ],
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    task: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A task, or a rule such as 'grade>=2'. Default: all. Repeats."),
+    ] = None,
+    external: Annotated[
+        list[str] | None, typer.Option(metavar="FOLDER", help="Data that is only tested. Repeats.")
+    ] = None,
+    protocol: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="probe (the default), few-shot or zero-shot. Repeats.")
+    ] = None,
+    overrides: Set = None,
+) -> None:
+    """Compare encoders on labelled data. The same command again resumes it."""
+    options = {"task": task or (), "external": external or (), "protocol": protocol or ()}
+    _show(retlab.evaluate(encoder, data, out, overrides=overrides, **options))
+
+
+@app.command()
+def encoders() -> None:
+    """List the built-in encoders and their licences."""
+    rows = [
+        [name, entry.description, entry.licence, entry.repository or f"{name}@PATH, from {entry.page}"]
+        for name, entry in retlab.list_encoders().items()
+    ]
+    _show(aligned([["Name", "Model", "Licence", "Weights"], *rows]))
+    _show("Also: a run folder, timm:NAME, open_clip:MODEL/TAG, or NAME@PATH for weights in a local file.")
 
 
 @app.command()

@@ -84,7 +84,7 @@ class Tracker:
         else:
             run_id = earlier.info.run_id
             self.client.update_run(run_id, status="RUNNING")
-        run = TrackedRun(self.client, run_id)
+        run = TrackedRun(self.client, run_id, list(earlier.data.metrics) if earlier else [])
         status = "FAILED"
         try:
             yield run
@@ -95,6 +95,20 @@ class Tracker:
         finally:
             run.flush()
             self.client.set_terminated(run_id, status)
+
+    def children(self, parent: str) -> dict[str, str]:
+        """Run ids by name."""
+        found = self.client.search_runs(
+            [self.experiment_id], f"tags.`mlflow.parentRunId` = '{parent}'", max_results=50_000
+        )
+        return {run.info.run_name: run.info.run_id for run in found}
+
+    def link_to(self, pretraining_run: str | None) -> dict[str, str]:
+        """Tags that give a run's description a link to the run that made its encoder, if this store has it."""
+        if (run := self._find(pretraining_run)) is None:
+            return {}
+        address = f"#/experiments/{run.info.experiment_id}/runs/{run.info.run_id}"
+        return {"mlflow.note.content": f"The encoder comes from [this pre-training run]({address})."}
 
     def _find(self, run_id: str | None) -> Any:
         from mlflow.exceptions import MlflowException
@@ -109,13 +123,12 @@ class Tracker:
 
 
 class TrackedRun:
-    def __init__(self, client: MlflowClient, run_id: str) -> None:
+    def __init__(self, client: MlflowClient, run_id: str, logged: list[str]) -> None:
         self.client, self.id = client, run_id
         self._pending: list[Any] = []
         self._flushed = time.monotonic()
         self._last_steps = {
-            key: max(metric.step for metric in client.get_metric_history(run_id, key))
-            for key in client.get_run(run_id).data.metrics
+            key: max(metric.step for metric in client.get_metric_history(run_id, key)) for key in logged
         }
 
     def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,11 @@ def sources(dataset, photographs, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(sources, tmp_path_factory):
-    return retlab.pretrain("demo", sources, tmp_path_factory.mktemp("runs") / "first", overrides=SETTINGS)
+    return pretrain(sources, tmp_path_factory.mktemp("runs") / "first")
+
+
+def pretrain(sources, out, **changes):
+    return retlab.pretrain("demo", sources, out, eval=sources[0], overrides=SETTINGS | changes)
 
 
 def history(run, metric):
@@ -58,6 +63,21 @@ def test_mlflow_has_the_settings_terms_speeds_and_pictures(run):
     assert len(client.list_artifacts(run.mlflow_run_id, "pictures")) == 3
 
 
+def test_eval_probes_the_start_and_the_checkpoints_and_ends_with_a_verdict(run):
+    curve, report = history(run, "validation/macro_auroc")[0], Path(run.validation["report"])
+    summary = json.loads(report.with_name("summary.json").read_text())
+    assert list(curve) == [0, 20, 40, 60]
+    assert [row["value"] for row in summary["leaderboard"]] == pytest.approx([curve[0], curve[60]])
+    assert "synthetic validation data" in run.validation["answer"]
+    assert "The pre-training of 'pre-trained' saw" in summary["warnings"][0]
+    assert "GOT WORSE on dr" in str(replace(run, validation=run.validation | {"verdict": "worse", "worse_on": ["dr"]}))
+
+    tracker = tracking.Tracker("retlab")
+    children = [tracker.client.get_run(child).data for child in tracker.children(summary["mlflow_run_id"]).values()]
+    links = {child.params["encoder"]: child.params["pretraining_run"] for child in children}
+    assert links == {"start": "", "pre-trained": run.mlflow_run_id}
+
+
 def test_plain_timm_gives_retlabs_features(run, photographs):
     model = timm.create_model(f"local-dir:{run.encoder}", pretrained=True).eval()
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
@@ -68,16 +88,21 @@ def test_plain_timm_gives_retlabs_features(run, photographs):
 
 
 def test_the_same_command_returns_and_another_is_refused(run, sources):
-    assert retlab.pretrain("demo", sources, run.out, overrides=SETTINGS) == run
+    assert pretrain(sources, run.out) == run
     with pytest.raises(retlab.UserError, match="seed: 0 there, 1 now"):
-        retlab.pretrain("demo", sources, run.out, overrides=SETTINGS | {"seed": 1})
+        pretrain(sources, run.out, seed=1)
     with pytest.raises(retlab.UserError, match="photographs: 65 there, 48 now"):
-        retlab.pretrain("demo", sources[0], run.out, overrides=SETTINGS)
+        pretrain(sources[:1], run.out)
 
 
 def test_a_resumed_run_ends_with_the_same_weights_and_logs_no_step_twice(run, sources, tmp_path):
     copy = Location.of(shutil.copytree(run.out, tmp_path / "moved"))
-    for lost in ("encoder", "summary.json", *(f"checkpoints/step-{step:09d}.safetensors" for step in (40, 60))):
+    for lost in (
+        "encoder",
+        "evaluation",
+        "summary.json",
+        *(f"checkpoints/step-{step:09d}.safetensors" for step in (40, 60)),
+    ):
         (copy / lost).remove()
     record = read_record(copy)
     record.complete = False
@@ -85,7 +110,7 @@ def test_a_resumed_run_ends_with_the_same_weights_and_logs_no_step_twice(run, so
     with pytest.raises(retlab.UserError, match="hasn't finished"):
         retlab.load_encoder(copy)
 
-    resumed = retlab.pretrain("demo", sources, copy, overrides=SETTINGS)
+    resumed = pretrain(sources, copy)
     assert (copy / "encoder/model.safetensors").read_bytes() == Path(run.encoder, "model.safetensors").read_bytes()
     assert resumed.mlflow_run_id == run.mlflow_run_id
     assert history(resumed, "loss/total")[1] == 60

@@ -107,7 +107,7 @@ def test_users_text_stays_text_in_the_report_and_the_spreadsheet(tmp_path):
     assert pq.read_table(out / "manifest.parquet")["<b>x"].to_pylist() == ["=1+1", "<img src=x>", None]
     page = (out / "report.html").read_text()
     assert "&lt;script&gt;" in page
-    assert not any(markup in page for markup in ("<script", "<i>", "<b>x", "<img src=x", "http"))
+    assert not any(markup in page for markup in ("<script", "<i>", "<b>x", "<img src=x", "://"))
     cells = [cell for row in csv.reader((out / "problems.csv").open()) for cell in row]
     assert {"'=1+1.png", "'@gone"} < set(cells)
     assert not any(cell.startswith(("=", "@")) for cell in cells)

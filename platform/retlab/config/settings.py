@@ -160,6 +160,8 @@ class TrainSettings(Section):
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 2
     """Checkpoints that are kept."""
+    probes: PositiveInt = 4
+    """With --eval, the most checkpoints that are probed."""
     max_failures: NonNegativeInt = 3
     """Restarts after a lost worker."""
 
@@ -197,5 +199,6 @@ class PretrainSettings(Section):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result. The others may change when a run is resumed."""
-        operation = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "max_failures"}
+        operation = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints"}
+        operation |= {"probes", "max_failures"}
         return self.model_dump(mode="json", exclude={"train": operation, "tracking": True})

@@ -105,6 +105,6 @@ def _class_counts(task: Task, manifest: pa.Table, splits: list[str]) -> dict[str
         members = {name: targets[:, index] == 1 for index, name in enumerate(task.classes)}
     else:
         members = {name: targets[:, 0] == index for index, name in enumerate(task.classes)}
-    if (unlabelled := np.isnan(targets).all(1)).any():
+    if (unlabelled := np.asarray(np.isnan(targets).all(1))).any():
         members["(no label)"] = unlabelled
     return {name: dict(Counter(split_of[chosen].tolist())) for name, chosen in members.items()}

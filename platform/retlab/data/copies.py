@@ -52,8 +52,8 @@ def copy_pairs(first: Signatures, second: Signatures | None = None) -> set[tuple
     others = first if second is None else second
     pairs: set[tuple[int, int]] = set()
     for disc in range(2):
-        details = (signatures[:, disc, :DETAIL_LENGTH] for signatures in (first, others))
-        for i, j in _similar_details(*details, within=second is None):
+        ours, theirs = (signatures[:, disc, :DETAIL_LENGTH] for signatures in (first, others))
+        for i, j in _similar_details(ours, theirs, within=second is None):
             shading = _unit(first[i, disc, DETAIL_LENGTH:]) * _unit(others[j, disc, DETAIL_LENGTH:])
             agrees = (shading.sum(1) >= SHADING_SIMILARITY) & ((i < j) | (second is not None))
             pairs.update(zip(i[agrees].tolist(), j[agrees].tolist(), strict=True))

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from retlab.data.copies import Signatures, as_signatures
+from retlab.data.read_plan import Indices
 from retlab.data.shards import shard_file
+from retlab.data.shortcuts import independent_units
 from retlab.data.tasks import Task
 from retlab.errors import UserError
 from retlab.records import Record, read_record
@@ -36,6 +38,10 @@ class Dataset:
         return str(self.record.details["name"])
 
     @property
+    def layout(self) -> str:
+        return str(self.record.inputs["layout"])
+
+    @property
     def synthetic(self) -> bool:
         return bool(self.record.details["synthetic"])
 
@@ -51,6 +57,16 @@ class Dataset:
     @property
     def tasks(self) -> dict[str, Task]:
         return {stored["name"]: Task.from_json(stored) for stored in self.record.details["tasks"]}
+
+    @property
+    def label_columns(self) -> list[str]:
+        """The manifest has them between the photograph's identity and its group."""
+        names = self.manifest.column_names
+        return names[names.index("eye") : names.index("group")]
+
+    @functools.cached_property
+    def units(self) -> Indices:
+        return independent_units(self.manifest)
 
     def signatures(self) -> Signatures:
         """In the manifest's order."""

@@ -59,7 +59,7 @@ def stored_mask(files: Sequence[Location], photograph: Photograph, box: Box, siz
             raise Unreadable(
                 f"it is {mask.width} x {mask.height}, and its photograph {photograph.size[0]} x {photograph.size[1]}"
             )
-        coverage = np.maximum(coverage, mask.resize(size, Image.Resampling.BOX, in_pixels(box, mask.size)))
+        coverage = np.maximum(coverage, np.asarray(mask.resize(size, Image.Resampling.BOX, in_pixels(box, mask.size))))
     content = io.BytesIO()
     Image.fromarray(coverage).save(content, "PNG")
     return content.getvalue()

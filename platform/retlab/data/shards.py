@@ -79,7 +79,8 @@ def deal_into_shards(paths: Sequence[str]) -> list[list[str]]:
 
 
 def write_shard(job: ShardJob) -> None:
-    rows, problems = [], []
+    rows = []
+    problems: list[tuple[str, str, str]] = []  # by id, since a path may hold a name
     for path in job.paths:
         try:
             rows.append(_row(job, path, problems))
@@ -115,7 +116,7 @@ def read_rows(places: Sequence[tuple[Location, int]], column: str = "image") -> 
     """The cells at (shard, row), in the order asked. Only the row groups that hold them are fetched."""
 
     def read_from(shard: Location, rows: list[int]) -> dict[tuple[Location, int], Any]:
-        cells = {}
+        cells: dict[tuple[Location, int], Any] = {}
         with shard.open() as file:
             parquet = pq.ParquetFile(file, pre_buffer=False)
             for group, members in itertools.groupby(rows, lambda row: row // ROWS_PER_GROUP):

@@ -14,6 +14,7 @@ from retlab.storage import Location
 
 FIELD_RADIUS = 0.47  # lengths are shares of the image's side
 OVERSAMPLING = 2
+SPLIT_CYCLE = ("train",) * 8 + ("val",) * 3 + ("test",)
 
 
 @dataclass(frozen=True)
@@ -52,11 +53,14 @@ def synthetic_eye(seed: int, size: int = 224, lesions: int = 0) -> SyntheticEye:
     return SyntheticEye(Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8)), lesion_mask)
 
 
-def write_synthetic_photographs(folder: Location, count: int, size: int = 224) -> None:
-    """Write images, half of them with lesions, and then `synthetic.csv`, which labels them."""
+def write_synthetic_photographs(folder: Location, count: int, size: int = 224, held_out: bool = False) -> None:
+    """Write images, half of them with lesions, and then `synthetic.csv`, which labels them.
+
+    With `held_out`, a quarter of the patients are for validation and a twelfth for testing.
+    """
     table = io.StringIO()
     rows = csv.writer(table)
-    rows.writerow(["image", "patient", "lesions"])
+    rows.writerow(["image", "patient", "split", "synthetic_lesions"])
     for index in range(count):
         patient = index // 2
         lesions = (3 + index % 7) * (patient % 2)
@@ -64,14 +68,14 @@ def write_synthetic_photographs(folder: Location, count: int, size: int = 224) -
         content = io.BytesIO()
         synthetic_eye(index, size, lesions).image.save(content, "JPEG", quality=92)
         (folder / name).write_bytes(content.getvalue())
-        rows.writerow([name, patient, lesions])
+        rows.writerow([name, patient, SPLIT_CYCLE[patient // 2 % len(SPLIT_CYCLE)] if held_out else "", lesions])
     (folder / "synthetic.csv").write_text(table.getvalue())
 
 
-def cached_synthetic_photographs(cache: Location, count: int, size: int) -> Location:
-    folder = cache / f"synthetic/{count}x{size}/synthetic"
+def cached_synthetic_photographs(cache: Location, count: int, size: int, held_out: bool = False) -> Location:
+    folder = cache / f"synthetic/{count}x{size}{'-split' * held_out}/synthetic"
     if not (folder / "synthetic.csv").is_file():
-        write_synthetic_photographs(folder, count, size)
+        write_synthetic_photographs(folder, count, size, held_out)
     return folder
 
 
@@ -93,4 +97,4 @@ def _vessels(
             point, width = following, width * 0.945
             if random.random() < 0.16:
                 branches.append((point, heading + random.choice([-0.8, 0.8]), 0, width * 0.6))
-    return np.asarray(canvas.filter(ImageFilter.GaussianBlur(side / 500)).reduce(OVERSAMPLING)) / 255
+    return np.asarray(canvas.filter(ImageFilter.GaussianBlur(side / 500)).reduce(OVERSAMPLING), np.float64) / 255

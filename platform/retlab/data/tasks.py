@@ -23,7 +23,7 @@ class Task:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Task:
-        return cls(**{key: tuple(value) if isinstance(value, list) else value for key, value in stored.items()})
+        return cls(stored["name"], stored["kind"], *(tuple(stored[key]) for key in ("columns", "values", "classes")))
 
     def targets(self, manifest: pa.Table) -> NDArray[np.float64]:
         """[photographs, columns]: a class's index, a label's 0 or 1, or a number. NaN where it is unknown."""

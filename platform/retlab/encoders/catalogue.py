@@ -16,15 +16,52 @@ class Published:
     repository: str | None = None  # on the Hugging Face hub
     file: str = "model.safetensors"
     page: str = ""  # where to get a file that isn't on the hub
-    layout: Literal["timm", "transformers", "openai-clip"] = "timm"
+    layout: Literal["timm", "transformers", "openai-clip", "flair", "open_clip"] = "timm"
     under: str | None = None  # the key of the checkpoint that holds the tensors
     prefixes: tuple[str, ...] = ()  # stripped from names, in this order
     drop: tuple[str, ...] = ()  # the only tensors that may go unused
     model_args: dict[str, Any] = field(default_factory=dict)
     preprocessing: Preprocessing = Preprocessing()
+    trained_on: tuple[str, ...] = ()  # public fundus sets, by the name of their layout where there is one
 
 
 CLIP_STATISTICS = Preprocessing(mean=(0.48145466, 0.4578275, 0.40821073), std=(0.26862954, 0.26130258, 0.27577711))
+HALF_STATISTICS = Preprocessing(fit="stretch", interpolation="bilinear", mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
+RESIZED_AND_CROPPED = Preprocessing(fit="crop", crop_share=224 / 256)
+FLAIR_INPUT = Preprocessing(512, "pad-corner", interpolation="bilinear", mean=(0, 0, 0), std=(1, 1, 1))
+FLAIR_CORPUS = ("eyepacs", "idrid", "rfmid", "odir", "aptos", "chaksu", "papila")
+SEE_ITS_PAGE = "See its page"
+
+
+def _retfound(variant: str, about: str, **more: Any) -> Published:
+    name = f"RETFound_mae_{variant}"
+    return Published(
+        f"RETFound MAE ViT-L/16, {about}",
+        "CC BY-NC 4.0, gated",
+        "vit_large_patch16_224",
+        f"YukunZhou/{name}",
+        f"{name}.pth",
+        under="model",
+        drop=("decoder*", "mask_token"),
+        preprocessing=RESIZED_AND_CROPPED,
+        **more,
+    )
+
+
+def _retfound_dinov2(variant: str, about: str) -> Published:
+    name = f"RETFound_dinov2_{variant}"
+    return Published(
+        f"RETFound DINOv2 ViT-L/14, {about}",
+        "CC BY-NC 4.0, gated",
+        "vit_large_patch14_dinov2",
+        f"YukunZhou/{name}",
+        f"{name}.pth",
+        under="teacher",
+        prefixes=("backbone.",),
+        drop=("mask_token", "dino_head.*", "ibot_head.*"),
+        preprocessing=RESIZED_AND_CROPPED,
+    )
+
 
 CATALOGUE = {
     "dinov2-small": Published(
@@ -41,14 +78,101 @@ CATALOGUE = {
         "vit_base_patch14_reg4_dinov2",
         "timm/vit_base_patch14_reg4_dinov2.lvd142m",
     ),
+    "vit-imagenet": Published(
+        "ViT-B/16, ImageNet",
+        "Apache 2.0",
+        "vit_base_patch16_224",
+        "google/vit-base-patch16-224",
+        layout="transformers",
+        drop=("classifier.*",),
+        preprocessing=HALF_STATISTICS,
+    ),
+    "resnet50": Published(
+        "ResNet-50, ImageNet",
+        "Apache 2.0",
+        "resnet50",
+        "timm/resnet50.a1_in1k",
+        drop=("fc.*",),
+        preprocessing=Preprocessing(fit="crop", crop_share=0.95),
+    ),
+    "retfound": _retfound("natureCFP", "as published in Nature", trained_on=("eyepacs",)),
+    "retfound-meh": _retfound("meh", "Moorfields"),
+    "retfound-shanghai": _retfound("shanghai", "Shanghai"),
+    "retfound-dinov2": _retfound_dinov2("meh", "Moorfields"),
+    "retfound-dinov2-shanghai": _retfound_dinov2("shanghai", "Shanghai"),
+    "retfound-green": Published(
+        "RETFound-Green ViT-S/14",
+        "Non-commercial",
+        "vit_small_patch14_reg4_dinov2",
+        file="retfoundgreen_statedict.pth",
+        page="https://github.com/justinengelmann/RETFound_Green/releases",
+        model_args={"global_pool": "avg", "fc_norm": False},
+        preprocessing=replace(HALF_STATISTICS, size=392),
+    ),
+    "urfound": Published(
+        "UrFound ViT-B/16",
+        SEE_ITS_PAGE,
+        "vit_base_patch16_224",
+        "yyyyk/UrFound",
+        "urfound_mm.pth",
+        under="model",
+        drop=("decoder_*", "bert_encoder.*", "bert_mlp.*", "mask_token"),
+        preprocessing=RESIZED_AND_CROPPED,
+        trained_on=FLAIR_CORPUS,
+    ),
+    "retmae-vuno": Published(
+        "ViT-B/16 from the RetMAE authors' code",
+        "Non-commercial code; no published weights",
+        "vit_base_patch16_clip_224",  # for its LayerNorm eps of 1e-5; the arguments make it a plain ViT
+        page="a run of that code",
+        model_args={"pre_norm": False},
+    ),
+    "flair": Published(
+        "FLAIR ResNet-50 with text",
+        "Apache 2.0 (code)",
+        "resnet50",
+        "jusiro2/FLAIR",
+        layout="flair",
+        drop=("*.position_ids",),
+        preprocessing=FLAIR_INPUT,
+        trained_on=FLAIR_CORPUS,
+    ),
+    "keepfit": Published(
+        "KeepFIT ResNet-50 with text",
+        SEE_ITS_PAGE,
+        "resnet50",
+        page="its authors' repository",
+        layout="flair",
+        drop=("*.position_ids", "attention.*"),
+        preprocessing=FLAIR_INPUT,
+        trained_on=FLAIR_CORPUS,
+    ),
+    "biomedclip": Published(
+        "BiomedCLIP ViT-B/16 with text",
+        "MIT",
+        "hf-hub:microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224",
+        "microsoft/BiomedCLIP-PubMedBERT_256-vit_base_patch16_224",
+        layout="open_clip",
+    ),
+    "openclip": Published(
+        "OpenCLIP ViT-H/14 with text",
+        "MIT",
+        "ViT-H-14/laion2b_s32b_b79k",
+        "laion/CLIP-ViT-H-14-laion2B-s32B-b79K",
+        layout="open_clip",
+    ),
     "ret-clip": Published(
         "RET-CLIP ViT-B/16, image side only",
-        "See its repository",
+        SEE_ITS_PAGE,
         "vit_base_patch16_clip_quickgelu_224",
         page="https://github.com/sStonemason/RET-CLIP",
         layout="openai-clip",
         prefixes=("module.", "visual."),
-        drop=("bert.*", "text_projection*", "logit_scale*", "global_feature_mapping*", "*_feature_mapping*"),
+        drop=("bert.*", "text_projection*", "logit_scale*", "*_feature_mapping*"),
         preprocessing=replace(CLIP_STATISTICS, fit="stretch"),
     ),
 }
+
+
+def list_encoders() -> dict[str, Published]:
+    return dict(CATALOGUE)

@@ -6,8 +6,9 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +16,22 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
-from retlab.data.photographs import ImageLike, as_rgb_image
+from retlab.data.corpus import Corpus
+from retlab.data.photographs import ImageLike, as_rgb_image, decode_stored
+from retlab.data.read_plan import Indices
+from retlab.encoders.origin import Origin
 from retlab.encoders.precision import autocast
 from retlab.encoders.preprocessing import Preprocessing
+from retlab.errors import UserError
 from retlab.storage import Location
+
+BATCH_SIZES = {"cpu": 16, "cuda": 128}
+
+
+@dataclass(frozen=True)
+class TextSide:
+    embed: Callable[[Sequence[str]], NDArray[np.float32]]  # sentences to [N, E], in the projected space
+    logit_scale: float
 
 
 @dataclass(eq=False, repr=False)
@@ -29,6 +42,8 @@ class Encoder:
     model: nn.Module
     preprocessing: Preprocessing = Preprocessing()
     projection: nn.Module | None = None  # a CLIP model's, from features to the space that it shares with text
+    text: TextSide | None = None  # for zero-shot
+    origin: Origin = Origin()
 
     def __post_init__(self) -> None:
         self.model.eval()
@@ -39,7 +54,7 @@ class Encoder:
     def embed(self, images: Iterable[ImageLike] | ImageLike, batch_size: int = 16) -> NDArray[np.float32]:
         """Features [N, D] of paths, Pillow images or uint8 arrays, computed in float32 where the model is."""
         single = isinstance(images, str | os.PathLike | Location | Image.Image) or getattr(images, "ndim", 0) == 3
-        remaining = iter([images] if single else images)  # type: ignore[arg-type]
+        remaining: Iterator[Any] = iter([images] if single else images)  # type: ignore[arg-type]
         parts = []
         while batch := list(itertools.islice(remaining, batch_size)):
             parts.append(self.embed_pixels(np.stack([self.preprocessing.pixels(as_rgb_image(item)) for item in batch])))
@@ -48,21 +63,32 @@ class Encoder:
     @torch.inference_mode()
     def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
         """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
-        device = next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
-        with autocast(device, dtype):
-            features: Tensor = self.model(self.normalise(torch.tensor(pixels, device=device)))
+        with autocast(self.device, dtype):
+            features = self.model(self.normalise(torch.tensor(pixels, device=self.device)))
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
         return features.float().cpu().numpy()
+
+    def embed_stored(self, corpus: Corpus, rows: Indices, dtype: torch.dtype) -> NDArray[np.float32]:
+        """Features of a prepared dataset's photographs, read a batch at a time."""
+        size = BATCH_SIZES[self.device.type]
+        batches = (corpus.read(rows[start : start + size]) for start in range(0, len(rows), size))
+        fitted = (np.stack([self.preprocessing.pixels(decode_stored(jpeg)) for jpeg in batch]) for batch in batches)
+        return np.concatenate([self.embed_pixels(pixels, dtype) for pixels in fitted] or [self.embed([])])
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self.model.parameters()), torch.device("cpu"))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         """uint8 [N, S, S, 3] to the model's input."""
         mean, std = (torch.tensor(v, device=pixels.device) for v in (self.preprocessing.mean, self.preprocessing.std))
         return ((pixels / 255 - mean) / std).permute(0, 3, 1, 2)
 
-    def after_projection(self) -> Encoder:
-        """The encoder whose features are a CLIP model's projected ones. Any other is returned as it is."""
-        if self.projection is None:
-            return self
-        return Encoder(self.name, nn.Sequential(self.model, self.projection), self.preprocessing)
+    @torch.inference_mode()
+    def project(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A CLIP model's features in the space that it shares with text. Any other's are returned as they are."""
+        return features if self.projection is None else np.asarray(self.projection.eval()(torch.tensor(features)))
 
     @functools.cached_property
     def width(self) -> int:
@@ -71,7 +97,7 @@ class Encoder:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Equal for encoders that give equal features."""
+        """Equal for encoders that give equal features. It is computed once: `replace(encoder)` has a fresh one."""
         digest = hashlib.sha256(f"{self.preprocessing} {self._identity()}".encode())
         for name, tensor in sorted(self.model.state_dict().items()):
             digest.update(name.encode())

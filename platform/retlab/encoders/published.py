@@ -9,8 +9,12 @@ from typing import Any
 from torch import nn
 
 from retlab.encoders.catalogue import CATALOGUE, Published
+from retlab.encoders.clip_models import from_open_clip
 from retlab.encoders.conversion import from_openai_clip, from_transformers
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.flair import from_flair
+from retlab.encoders.origin import Origin
+from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.timm_models import from_tensors
 from retlab.encoders.weights import Tensors, download, load_strictly, read_tensors, required, without
 from retlab.errors import UserError
@@ -24,12 +28,32 @@ def load_published(
 ) -> Encoder:
     entry = CATALOGUE[name]
     preprocessing = replace(entry.preprocessing, size=size or entry.preprocessing.size)
+    if entry.layout == "open_clip":
+        remedy = f"Get its files from https://huggingface.co/{entry.repository} and give the encoder as {name}@PATH."
+        encoder = from_open_clip(name, entry.architecture, path, size, remedy)
+    elif entry.layout == "flair":
+        folder = path if path is None or path.is_dir() else path.parent
+        encoder = from_flair(name, _tensors(name, entry, path), preprocessing, folder)
+    else:
+        encoder = _on_timm(name, entry, path, pretrained, preprocessing, model_args)
+    encoder.origin = Origin(entry.trained_on)
+    return encoder
+
+
+def _on_timm(
+    name: str,
+    entry: Published,
+    path: Location | None,
+    pretrained: bool,
+    preprocessing: Preprocessing,
+    model_args: dict[str, Any],
+) -> Encoder:
     is_vit = entry.architecture.startswith("vit_")
     args = entry.model_args | ({"img_size": preprocessing.size} if is_vit else {})
     if not pretrained:
         return from_tensors(name, entry.architecture, args | model_args, None, preprocessing)
 
-    tensors, projection = published_tensors(name, entry, path), None
+    tensors, projection = _tensors(name, entry, path), None
     if entry.layout == "transformers":
         tensors = from_transformers(tensors)
     if entry.layout == "openai-clip":
@@ -45,7 +69,7 @@ def load_published(
     return encoder
 
 
-def published_tensors(name: str, entry: Published, path: Location | None) -> Tensors:
+def _tensors(name: str, entry: Published, path: Location | None) -> Tensors:
     if path is None:
         if entry.repository is None:
             raise UserError(f"'{name}' has no download. Get its weights from {entry.page} and give it as {name}@PATH.")

@@ -50,6 +50,17 @@ class TimmEncoder(Encoder):
         (folder / WEIGHTS).write_bytes(save(tensors))
         (folder / CONFIG).write_json(config)
 
+    def pool_by(self, pooling: str) -> None:
+        """Make a ViT's features its [CLS] (`cls`) or the mean of its patch tokens (`mean`). A CNN is left alone."""
+        vit = self.model
+        if not isinstance(vit, VisionTransformer):
+            return
+        if vit.attn_pool is not None or (pooling == "cls" and not vit.has_class_token):
+            raise UserError(f"'{self.name}' can't be pooled by {pooling}. Leave features.pooling unset.")
+        vit.global_pool = "token" if pooling == "cls" else "avg"
+        has_fc_norm = not isinstance(vit.fc_norm, nn.Identity)
+        self.model_args = self.model_args | {"global_pool": vit.global_pool, "fc_norm": has_fc_norm}
+
     def _identity(self) -> str:
         return f"{self.architecture} {json.dumps(self.model_args, sort_keys=True)}"
 
@@ -109,7 +120,8 @@ def _create(source: str, model_args: dict[str, Any], pretrained: bool) -> nn.Mod
     if ":" not in source and not timm.is_model(source):
         raise UserError(f"timm has no model '{source}'. `timm.list_models()` lists them.")
     try:
-        return timm.create_model(source, pretrained=pretrained, **{"num_classes": 0} | model_args)
+        arguments: dict[str, Any] = {"num_classes": 0} | model_args
+        return timm.create_model(source, pretrained=pretrained, **arguments)
     except Exception as error:  # timm and the hub client raise many kinds
         raise UserError(
             f"timm can't load '{source}': {first_line(error)}\n"

@@ -22,6 +22,13 @@ def gather(local: Tensor) -> Tensor:
     return local if world_size() == 1 else _Gather.apply(local)
 
 
+def gather_objects(local: Any) -> list[Any]:
+    everyones = [local] * world_size()
+    if world_size() > 1:
+        dist.all_gather_object(everyones, local)
+    return everyones
+
+
 def mean_over_workers(local: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(local)

@@ -40,9 +40,18 @@ class Preview:
 
 
 @dataclass(frozen=True)
+class Embedded:
+    """The validation photographs' features, before training (step 0) or at a checkpoint."""
+
+    step: int
+    features: NDArray[np.float32]
+    weights: str  # the encoder's fingerprint
+
+
+@dataclass(frozen=True)
 class Finished:
     progress: Progress
     precision: str
 
 
-Event = Started | Stepped | Preview | Finished
+Event = Started | Stepped | Preview | Embedded | Finished

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from retlab.config.settings import PretrainSettings
+from retlab.data.corpus import Corpus
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.timm_models import TimmEncoder
@@ -21,7 +22,7 @@ from retlab.frequency.scores import high_frequency_map, token_scores, top_tokens
 from retlab.pretraining import distributed
 from retlab.pretraining.autoencoder import can_see_patches_alone
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
-from retlab.pretraining.events import Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.events import Embedded, Event, Finished, Preview, Started, Stepped
 from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.trainer import Trainer
@@ -77,6 +78,7 @@ def train(
     schedule: Schedule,
     stream_from: Callable[[int], Iterator[Columns]],
     auxiliary: NDArray[np.float32] | None,
+    validation: Corpus | None,
     device: torch.device,
     report: Callable[[Event], None],
 ) -> None:
@@ -94,6 +96,17 @@ def train(
     if leads:
         report(Started(progress.steps, precision))
 
+    def embed_validation() -> float:
+        """Returns the seconds that it took, which aren't training's."""
+        began = time.perf_counter()
+        if validation is not None and schedule.probes_after(progress.steps):
+            features = _embed_on_all_workers(encoder, validation, trainer.dtype)
+            if leads:
+                report(Embedded(progress.steps, features, replace(encoder).fingerprint))
+            model.train()
+        return time.perf_counter() - began
+
+    embed_validation()
     stream = stream_from(progress.steps)
     first_timed = min(progress.steps + WARM_UP_STEPS, schedule.steps - 1)
     clock = time.perf_counter()
@@ -113,16 +126,23 @@ def train(
             progress.timed_steps += 1
             progress.timed_seconds += seconds
             progress.data_wait_seconds += waited
-        if not leads:
-            continue
         speed = {"speed/images_per_second": settings.train.batch_size / seconds, "speed/data_wait_seconds": waited}
-        report(Stepped(progress.steps, metrics | speed))
-        if progress.steps % settings.train.checkpoint_every == 0 or progress.steps == schedule.steps:
+        if leads:
+            report(Stepped(progress.steps, metrics | speed))
+        if leads and schedule.checkpoints_after(progress.steps):
             save_checkpoint(folder / "checkpoints", trainer, progress, settings.train.keep_checkpoints)
             report(_preview(model, passes[0], settings, progress.steps))
+        clock += embed_validation()
     if leads:
         encoder.save(folder / "encoder")
         report(Finished(replace(progress), precision))
+
+
+def _embed_on_all_workers(encoder: TimmEncoder, corpus: Corpus, dtype: torch.dtype) -> NDArray[np.float32]:
+    """The workers hold the cluster's devices, so nothing else could compute these while they train."""
+    encoder.model.eval()
+    mine = np.array_split(np.arange(len(corpus)), distributed.world_size())[distributed.rank()]
+    return np.concatenate(distributed.gather_objects(encoder.embed_stored(corpus, mine, dtype)))
 
 
 def _check_finite(metrics: dict[str, float], step: int, trainer: Trainer) -> None:

@@ -30,6 +30,15 @@ class Schedule:
     def phase(self, step: int) -> Phase:
         return Phase(step >= self.thaw_step, self.settings.loss.hmi_weight > 0 and step >= self.hmi_step)
 
+    def checkpoints_after(self, steps_done: int) -> bool:
+        return steps_done % self.settings.train.checkpoint_every == 0 or steps_done == self.steps
+
+    def probes_after(self, steps_done: int) -> bool:
+        """At the start, the end, and checkpoints spread between them."""
+        train = self.settings.train
+        stride = train.checkpoint_every * math.ceil(self.steps / train.checkpoint_every / train.probes)
+        return steps_done % stride == 0 or steps_done == self.steps
+
     def head_lr(self, step: int) -> float:
         optimizer = self.settings.optimizer
         return (optimizer.head_lr or optimizer.lr) * self._lr_factor(step, self.steps)

@@ -34,7 +34,7 @@ def dataset_report(dataset: Dataset, audit: Audit) -> str:
         photographs=len(manifest),
         patients=len(manifest["patient"].drop_null().unique()),
         synthetic=dataset.synthetic,
-        layout=dataset.record.inputs["layout"],
+        layout=dataset.layout,
         settings=dataset.record.inputs["settings"],
         notes=dataset.record.details["notes"],
         tasks=dataset.tasks.values(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 from rich.console import Console
@@ -20,6 +20,11 @@ Advance = Callable[[int, str], None]
 def plain(text: str) -> str:
     """Without control characters, which a file name could use to drive the terminal."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -55,11 +60,8 @@ def progress_bar(title: str, total: int) -> Iterator[Advance]:
         bar.update(task, completed=done, description=note)
         if not console.is_terminal and (done == total or time.monotonic() - last_line > LOG_INTERVAL_SECONDS):
             seconds = bar.tasks[0].time_remaining
-            say(
-                "  ".join(
-                    filter(None, [f"{title} {done}/{total}", seconds and f"{timedelta(seconds=seconds)} left", note])
-                )
-            )  # type: ignore[list-item]
+            left = f"  {timedelta(seconds=seconds)} left" if seconds else ""
+            say(f"{title} {done}/{total}{left}  {note}".rstrip())
             last_line = time.monotonic()
 
     with bar if console.is_terminal else contextlib.nullcontext():

@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -96,6 +97,7 @@ def quieten_ray() -> None:
     context.print_on_execution_start = False
     for name in ("ray.data", "ray.train"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no named form yet
 
 
 @contextlib.contextmanager
@@ -130,7 +132,7 @@ def _local_capacity() -> Capacity:
     from ray._private.utils import get_num_cpus
 
     allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    cores = max(1, min(allowed, get_num_cpus(override_docker_cpu_warning=True)))
+    cores = max(1, min(allowed, int(get_num_cpus(override_docker_cpu_warning=True))))
     gpus = Nvidia.get_current_node_num_accelerators()
     if (visible := Nvidia.get_current_process_visible_accelerator_ids()) is not None:
         gpus = min(gpus, len([device for device in visible if device != "-1"]))

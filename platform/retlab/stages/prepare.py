@@ -69,7 +69,7 @@ def prepare(
     options = LabelOptions(tables, label, patient, image_column, split_column, keep, missing, layout)
     with Cluster() as cluster:
         dataset = _prepare(cluster, take_inventory(source, options, mask_folder), folder, settings)
-    details, layout = dataset.record.details, dataset.record.inputs["layout"]
+    details, layout = dataset.record.details, dataset.layout
     return PrepareResult(
         str(folder), len(dataset.manifest), layout, details["splits"], list(dataset.tasks), details["problems"]
     )
@@ -144,7 +144,7 @@ def _write_shards(cluster: Cluster, jobs: list[ShardJob]) -> None:
         work = ray.data.from_items(
             [{"job": pickle.dumps(job)} for job in remaining], override_num_blocks=len(remaining)
         )
-        pool = ray.data.TaskPoolStrategy(size=cluster.capacity().cores)
+        pool = ray.data.TaskPoolStrategy(size=min(len(remaining), cluster.capacity().cores))
         for batch in work.map(write, compute=pool).iter_batches(batch_size=None, prefetch_batches=0):
             done += int(batch["files"].sum())
             advance(done, "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from retlab import tracking, workspace
 from retlab.config.loading import Overrides, load_recipe
@@ -19,7 +20,7 @@ from retlab.stages.cluster import Cluster
 from retlab.stages.prepare import open_data
 from retlab.storage import Location, PathLike
 
-DEMO_IMAGES, DEMO_IMAGE_SIZE = 512, 128
+DEMO_IMAGES, DEMO_IMAGE_SIZE = 768, 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class PretrainResult:
     precision: str
     mlflow_run_id: str
     last_metrics: dict[str, float]
+    validation: dict[str, Any] | None = None  # with --eval: `verdict`, `worse_on`, `answer` and `report`
 
     @property
     def encoder(self) -> str:
@@ -53,8 +55,19 @@ class PretrainResult:
             f"Picture:  {self.out}/preview.png\n"
             f"Encoder:  {with_timm if Location(self.out).is_local else self.encoder}\n"
             f"Tracking: {tracking.shown_uri()}{opened_by}\n"
-            "retlab is for research, not for diagnosis."
+            f"{self._verdict()}retlab is for research, not for diagnosis."
         )
+
+    def _verdict(self) -> str:
+        if self.validation is None:
+            return "Whether the encoder improved is unknown: `retlab evaluate` or --eval tells.\n"
+        lost, rule = ", ".join(self.validation["worse_on"]), "!" * 80
+        headline = {
+            "better": "The encoder got better.",
+            "unclear": "The encoder did not clearly change.",
+            "worse": f"{rule}\nTHE ENCODER GOT WORSE on {lost}. Prefer its start: {self.out}/start\n{rule}",
+        }[self.validation["verdict"]]
+        return f"Report:   {self.validation['report']}\n\n{headline}\n{self.validation['answer']}\n"
 
 
 def pretrain(
@@ -62,17 +75,19 @@ def pretrain(
     data: Sequence[PathLike] | PathLike = (),
     out: PathLike | None = None,
     *,
+    eval: Sequence[PathLike] | PathLike = (),
     overrides: Overrides = None,
 ) -> PretrainResult:
     """Pre-train an encoder. The same call again resumes the run, or returns at once if it has finished."""
-    sources = workspace.sources(data)
+    sources, labelled = workspace.sources(data), workspace.sources(eval)
     recipe = recipe or ("small" if sources else "demo")
     settings = load_recipe(recipe, overrides)
     if not sources and settings.model.pretrained:
         raise UserError(f"The recipe '{recipe}' needs photographs: add --data FOLDER, or try --recipe demo.")
-    inputs = {"settings": settings.decisive()}
-    default_name = f"{Path(str(recipe)).stem}-{fingerprint([inputs, [str(source) for source in sources]])[:6]}"
-    folder = workspace.output(out, outside=sources) if out else workspace.runs_folder() / default_name
+    inputs: dict[str, Any] = {"settings": settings.decisive()}
+    request = fingerprint([inputs, [str(source) for source in sources + labelled]])
+    default_name = f"{Path(str(recipe)).stem}-{request[:6]}"
+    folder = workspace.output(out, outside=[*sources, *labelled]) if out else workspace.runs_folder() / default_name
     earlier = existing_record(folder, "run", inputs)
 
     with Cluster() as cluster:
@@ -83,9 +98,14 @@ def pretrain(
             session = PretrainingSession(cluster, folder, settings)
         synthetic = not sources
         if synthetic:
-            say(f"No --data: using {DEMO_IMAGES} synthetic fundus-like images.")
-            sources = [cached_synthetic_photographs(workspace.cache_folder(), DEMO_IMAGES, DEMO_IMAGE_SIZE)]
-        datasets = [open_data(cluster, source, settings.prepare) for source in sources]
+            say(f"No --data: using {DEMO_IMAGES} synthetic images. This shows the machinery; expect no gain.")
+            sources = [
+                cached_synthetic_photographs(workspace.cache_folder(), DEMO_IMAGES, DEMO_IMAGE_SIZE, held_out=True)
+            ]
+            labelled = labelled or sources
+        opened = {source: open_data(cluster, source, settings.prepare) for source in dict.fromkeys(sources + labelled)}
+        datasets = [opened[source] for source in sources]
+        inputs["eval"] = [opened[source].fingerprint for source in labelled]
         inputs["data"] = {
             "photographs": sum(len(dataset.manifest) for dataset in datasets),
             "fingerprint": fingerprint([dataset.fingerprint for dataset in datasets]),
@@ -94,6 +114,7 @@ def pretrain(
         if session is None:
             say("This run has already finished.")
         else:
+            session.validate_on([opened[source] for source in labelled])
             selection = _select(datasets, settings)
             session.run(claim(folder, "run", inputs), datasets, selection)
 

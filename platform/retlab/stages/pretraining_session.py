@@ -16,7 +16,7 @@ from retlab.data.read_plan import ReadPlan
 from retlab.data.selection import Selection
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
-from retlab.pretraining.events import Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.events import Embedded, Event, Finished, Preview, Started, Stepped
 from retlab.pretraining.run import patch_size_of, starting_encoder
 from retlab.pretraining.schedules import Schedule
 from retlab.records import Record, flatten
@@ -26,6 +26,7 @@ from retlab.stages.cluster import Cluster
 from retlab.stages.features import Features, features_of
 from retlab.stages.resources import plan_training
 from retlab.stages.training import TrainingJob, run_training
+from retlab.stages.validation import Validation
 from retlab.storage import Location
 
 
@@ -38,11 +39,16 @@ class PretrainingSession:
         self.start: Any = load_encoder(folder / "start") if self.resuming else starting_encoder(settings)
         self.aux_encoder = self.start
         if settings.loss.aux_weight and settings.loss.aux_encoder != "start":
-            self.aux_encoder = load_encoder(settings.loss.aux_encoder).after_projection()
+            self.aux_encoder = load_encoder(settings.loss.aux_encoder)
         self.tracker = tracking.Tracker(settings.tracking.experiment)
+        self.validation: Validation | None = None
         self.summary: dict[str, Any] = {}
 
+    def validate_on(self, datasets: list[Dataset]) -> None:
+        self.validation = Validation(datasets, self.settings) if datasets else None
+
     def run(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
+        validation = self.validation
         settings, train, corpus = self.settings, self.settings.train, selection.corpus
         plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
         schedule = Schedule(settings, train.steps or train.epochs * plan.steps_per_epoch)
@@ -58,7 +64,7 @@ class PretrainingSession:
         }
         auxiliary = self._auxiliary_features(corpus, plan, schedule.steps)
         self.cluster.connect()
-        shared = ray.put((corpus, plan)), ray.put(auxiliary)
+        shared = ray.put((corpus, plan)), ray.put(auxiliary), validation and ray.put(validation.corpus)
         job = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
         parameters = flatten(settings.model_dump(mode="json")) | {"data": ", ".join(data.name for data in datasets)}
@@ -70,6 +76,8 @@ class PretrainingSession:
             tracked.log_file("config.yaml", to_yaml(settings).encode())
             with progress_bar("Pre-training", schedule.steps) as advance:
                 run_training(job, lambda event: self._handle(event, tracked, advance))
+        if validation:
+            self.summary["validation"] = validation.judge(self.cluster, self.folder)
         (self.folder / "summary.json").write_json(self.summary)
         record.complete = True
         record.write(self.folder)
@@ -80,6 +88,7 @@ class PretrainingSession:
             raise UserError(
                 f"The weights of loss.aux_encoder have changed since {self.folder} began. Choose another --out."
             )
+        record.details.setdefault("start_trained_on", self.start.origin.datasets)
         record.details["datasets"] = [{"name": data.name, "fingerprint": data.fingerprint} for data in datasets]
         (self.folder / "config.yaml").write_text(to_yaml(self.settings))
         if not self.resuming:
@@ -92,6 +101,7 @@ class PretrainingSession:
             return None
         used, train = plan.photographs_used(steps), self.settings.train
         found = features_of(self.cluster, self.aux_encoder, corpus.take(used), train.device, train.precision)
+        found = self.aux_encoder.project(found)
         features = np.zeros((len(corpus), found.shape[1]), np.float32)
         features[used] = found
         return features
@@ -114,6 +124,11 @@ class PretrainingSession:
                 wanted = self.settings.tracking.pictures
                 if wanted or (wanted is None and (tracking.is_on_this_machine() or self.summary["synthetic"])):
                     tracked.log_file(f"pictures/step-{event.step:09d}.png", picture)
+            case Embedded(step, features, weights) if self.validation:
+                metrics = self.validation.probe(features, weights)
+                tracked.log_metrics(metrics, step)
+                if "validation/macro_auroc" in metrics:
+                    say(f"Step {step}: validation AUROC {metrics['validation/macro_auroc']:.3f}")
             case Finished(progress, precision):
                 images = progress.timed_steps * self.settings.train.batch_size
                 self.summary["images_per_second"] = images / progress.timed_seconds

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import ray
 import ray.data
 import ray.train
@@ -20,13 +19,12 @@ from retlab.errors import RetlabError
 from retlab.pretraining.events import Event
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
-from retlab.pretraining.stream import Columns, ViewStages
+from retlab.pretraining.stream import ViewStages
 from retlab.stages.cluster import quieten_ray
 from retlab.stages.resources import TrainingPlan
+from retlab.stages.stream import training_stream
 from retlab.storage import Location
 
-IMAGES_PER_TASK = 128
-BLOCKS_AHEAD_PER_TASK = 4
 POLL_SECONDS = 0.5
 
 
@@ -38,6 +36,7 @@ class TrainingJob:
     patch_size: int
     corpus_and_plan: Any  # an ObjectRef to (Corpus, ReadPlan)
     auxiliary: Any  # an ObjectRef to features [photographs, C], or to None
+    validation: Any = None  # an ObjectRef to the Corpus of --eval
 
 
 def run_training(job: TrainingJob, handle: Callable[[Event], None]) -> None:
@@ -74,46 +73,20 @@ def run_training(job: TrainingJob, handle: Callable[[Event], None]) -> None:
     storage.remove()
 
 
-def training_stream(job: TrainingJob, first_step: int, rank: int) -> Iterator[Columns]:
-    """One worker's part of every pass from `first_step` on. It spans epochs, so no epoch starts with a stall."""
-    settings, workers, shared = job.schedule.settings, job.resources.workers, job.corpus_and_plan
-    per_step = settings.train.batch_size // workers
-    start, stop = first_step * per_step, job.schedule.steps * per_step
-    stages = ViewStages(settings, job.patch_size)
-
-    def decode(tasks: Columns) -> Columns:
-        torch.set_num_threads(1)
-        corpus, plan = ray.get(shared)
-        first, last = start + tasks["id"][0] * IMAGES_PER_TASK, start + (tasks["id"][-1] + 1) * IMAGES_PER_TASK
-        return stages.decode(corpus, plan, np.arange(first, min(last, stop)), rank, workers)
-
-    tasks = -(-(stop - start) // IMAGES_PER_TASK)
-    pool = ray.data.TaskPoolStrategy(size=job.resources.data_tasks)
-    stream = ray.data.range(tasks, override_num_blocks=tasks).map_batches(decode, compute=pool)
-    stream = stream.map_batches(stages.augment, compute=pool)
-    if settings.loss.hmi_weight:
-        stream = stream.map_batches(stages.score, compute=pool)
-
-    block_bytes = IMAGES_PER_TASK * 3 * settings.model.image_size**2
-    options = stream.context.execution_options
-    options.preserve_order = True
-    # Each worker's stream would otherwise run ahead until it alone filled the object store.
-    ahead = BLOCKS_AHEAD_PER_TASK * job.resources.data_tasks * block_bytes
-    options.resource_limits = ray.data.ExecutionResources.for_limits(object_store_memory=ahead)
-    stream.context.execution_no_progress_timeout_s = -1  # a long step on a CPU is no stall
-    yield from stream.iter_batches(batch_size=per_step // settings.train.accumulation, prefetch_batches=2)
-
-
 def _work(job: TrainingJob, mailbox: Any) -> None:
     quieten_ray()
     torch.set_num_threads(job.resources.cpus_per_worker)
     rank = ray.train.get_context().get_world_rank()
+    stages = ViewStages(job.schedule.settings, job.patch_size)
     try:
         train(
             job.folder,
             job.schedule,
-            stream_from=lambda step: training_stream(job, step, rank),
+            stream_from=lambda step: training_stream(
+                stages, job.corpus_and_plan, range(step, job.schedule.steps), rank, job.resources
+            ),
             auxiliary=ray.get(job.auxiliary),
+            validation=job.validation and ray.get(job.validation),
             device=ray.train.torch.get_device(),
             report=mailbox.put.remote,
         )

@@ -174,5 +174,10 @@ LAYOUTS = {
         },
         masks="ground.?truth/",
     ),
+    "synthetic": Layout(
+        "retlab's synthetic images",
+        (FromTable("image", {"count": "synthetic_lesions", "patient": "patient", "split": "split"}),),
+        {"lesions": Rule("count", ("no lesions", "lesions"), lambda count: int(count > 0))},
+    ),
     "chase": Layout("CHASE_DB1", (FromNames(r"image_(?P<patient>\d\d)(?P<eye>[lr])\."),), masks=r"_(1st|2nd)ho\."),
 }

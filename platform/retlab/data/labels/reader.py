@@ -27,7 +27,7 @@ from retlab.data.tasks import Kind, Task
 from retlab.errors import UserError
 
 RESERVED = {"id", "path", "split", "patient", "eye", "group", "shard", "row", "width", "height", "border", "blank"}
-RESERVED |= {"fingerprint", "file_fingerprint", "signature", "has_mask"}
+RESERVED |= {"fingerprint", "file_fingerprint", "signature", "has_mask", "features"}
 ALL_LABELS = "all_labels"
 
 
@@ -95,7 +95,7 @@ def _read_published_table(entries: Entries, source: FromTable, grid: Grid, prior
     split = next(filter(None, map(split_in_name, [grid.file.name, *reversed(grid.folders)])), None)
 
     def fields_of(row: list[str]) -> dict[str, str]:
-        return {name: row[index] for name, index in columns.items()} | {"split": split or ""}
+        return {"split": split or ""} | {name: row[index] for name, index in columns.items()}
 
     entries.add_sheet(sheet, image, fields_of, split, published=True, file_name=source.file_name, priority=priority)
 

@@ -8,9 +8,9 @@ from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.read_plan import ReadPlan
 from retlab.frequency.scores import top_tokens
-from retlab.pretraining.schedules import Schedule
+from retlab.pretraining.stream import ViewStages
 from retlab.stages.resources import TrainingPlan
-from retlab.stages.training import TrainingJob, training_stream
+from retlab.stages.stream import training_stream
 from retlab.storage import Location
 
 
@@ -21,8 +21,10 @@ def stream(dataset):
         settings = load_recipe("demo", {"train.batch_size": 16} | changes)
         corpus = Corpus.of([Dataset.open(Location.of(dataset))])
         shared = ray.put((corpus, ReadPlan(corpus.row_groups(), settings.seed, 16)))
-        job = TrainingJob(None, Schedule(settings, 21), TrainingPlan(workers, False, 1, 2), 8, shared, None)
-        batches = list(training_stream(job, first_step, rank))
+        plan = TrainingPlan(workers, False, 1, 2)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("retlab.stages.stream.SEGMENT_BYTES_PER_TASK", 10**6)  # ten steps to a segment
+            batches = list(training_stream(ViewStages(settings, 8), shared, range(first_step, 21), rank, plan))
         return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
 
     return columns

@@ -1,0 +1,1 @@
+"""Splits, probes and zero-shot prompts, and the scoring of their predictions."""

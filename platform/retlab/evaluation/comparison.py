@@ -1,0 +1,124 @@
+"""Encoders side by side: paired tests with Holm's correction, and what may be said of them in plain words."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from retlab.evaluation.plan import Cell
+from retlab.stats.bootstrap import Estimate, mean_of
+from retlab.stats.significance import ALPHA, compare_folds, holm
+
+ALL_DATASETS, MACRO_AVERAGE = "all", "macro_average"
+METRIC_TITLES = {"auroc": "AUROC", "macro_f1": "macro-F1", "r2": "R²"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    cell: Cell  # the first encoder's
+    other: str
+    metric: str
+    difference: float
+    ci_low: float
+    ci_high: float
+    p_value: float
+    p_holm: float = math.nan
+    delong_p: float = math.nan
+    by_fold: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def winner(self) -> str:
+        if not self.p_holm < ALPHA:
+            return ""
+        return self.cell.encoder if self.difference > 0 else self.other
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One encoder's headline result in one cell."""
+
+    metric: str
+    estimate: Estimate
+    repeats: Sequence[float] = ()
+
+
+def contest_of(cell: Cell) -> Cell:
+    """What the cells of rival encoders have in common."""
+    return cell._replace(encoder="")
+
+
+def contests(standings: Mapping[Cell, Standing]) -> dict[Cell, list[Cell]]:
+    """The cells of each contest, best first. Those with no defined result come last."""
+    rivals: dict[Cell, list[Cell]] = {}
+    for cell in standings:
+        rivals.setdefault(contest_of(cell), []).append(cell)
+    return {
+        contest: sorted(cells, key=lambda cell: -np.nan_to_num(standings[cell].estimate.value, nan=-math.inf))
+        for contest, cells in rivals.items()
+    }
+
+
+def macro_averages(aurocs: Mapping[Cell, Estimate]) -> dict[Cell, Standing]:
+    """Mean AUROC over each dataset's tasks, and over all tasks, where there are several."""
+    members: dict[Cell, list[Estimate]] = {}
+    several_datasets = len({cell.dataset for cell in aurocs}) > 1
+    for cell, estimate in aurocs.items():
+        if not math.isnan(estimate.value):
+            members.setdefault(cell._replace(task=MACRO_AVERAGE), []).append(estimate)
+            if several_datasets:
+                overall = cell._replace(dataset=ALL_DATASETS, task=MACRO_AVERAGE, trained_on=ALL_DATASETS)
+                members.setdefault(overall, []).append(estimate)
+    return {cell: Standing("auroc", mean_of(found)) for cell, found in members.items() if len(found) > 1}
+
+
+def compare(standings: Mapping[Cell, Standing]) -> list[Comparison]:
+    """Every pair of encoders in every contest. A family of tests is one dataset under one protocol."""
+    families: dict[tuple[str, str], list[Comparison]] = {}
+    for contest, cells in contests(standings).items():
+        for first, second in itertools.combinations(cells, 2):
+            a, b = standings[first], standings[second]
+            change = a.estimate - b.estimate
+            found = Comparison(first, second.encoder, a.metric, change.value, *change.interval(), change.p_value())
+            by_fold = compare_folds(np.subtract(a.repeats, b.repeats))
+            families.setdefault((contest.dataset, contest.protocol), []).append(replace(found, by_fold=by_fold))
+    return [
+        replace(comparison, p_holm=float(adjusted))
+        for family in families.values()
+        for comparison, adjusted in zip(family, holm([member.p_value for member in family]), strict=True)
+    ]
+
+
+def clear_winner(cells: Sequence[Cell], comparisons: Sequence[Comparison]) -> str | None:
+    """Of one contest's cells, best first: the encoder that the corrected tests put above every other."""
+    return cells[0].encoder if 0 < len(_beaten_by(cells[0], comparisons)) == len(cells) - 1 else None
+
+
+def _beaten_by(best: Cell, comparisons: Sequence[Comparison]) -> set[str]:
+    return {found.other for found in comparisons if found.cell == best and found.winner == best.encoder}
+
+
+def verdict(cells: Sequence[Cell], standings: Mapping[Cell, Standing], comparisons: Sequence[Comparison]) -> str:
+    """For one contest's cells, best first."""
+    best, title = cells[0], METRIC_TITLES[standings[cells[0]].metric]
+    value = standings[best].estimate.value
+    if math.isnan(value):
+        return f"No answer: {title} is undefined, because the scored photographs hold only one class or value."
+    if len(cells) == 1:
+        low, high = standings[best].estimate.interval()
+        return f"{best.encoder} reaches {title} {value:.3f} (95% interval {low:.3f} to {high:.3f})."
+    beaten = _beaten_by(best, comparisons)
+    level = [cell for cell in cells if cell.encoder not in beaten]
+
+    def listed(some: Sequence[Cell]) -> str:
+        names = [f"{cell.encoder} ({standings[cell].estimate.value:.3f})" for cell in some]
+        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+    behind = [cell for cell in cells if cell.encoder in beaten]
+    if len(level) == 1:
+        return f"{best.encoder} is best, with {title} {value:.3f}, clearly ahead of {listed(behind)}."
+    rest = f" {best.encoder} is clearly ahead of {listed(behind)}." if behind else ""
+    return f"No clear difference in {title} between {listed(level)}.{rest}"

@@ -1,0 +1,170 @@
+"""What an evaluation will do, settled before any feature is computed: its questions and its grid of cells."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from retlab.config.evaluation import EvaluateSettings
+from retlab.data.copies import copy_pairs
+from retlab.data.dataset import Dataset
+from retlab.data.read_plan import Indices
+from retlab.data.tasks import Task
+from retlab.errors import UserError, some_of
+from retlab.evaluation.splits import Budget, CannotSplit, Splits, make_splits
+from retlab.evaluation.task_rules import find_task
+from retlab.stats.bootstrap import Floats
+from retlab.stats.metrics import is_one_of_many
+
+PROBE, FEW_SHOT, ZERO_SHOT = PROTOCOLS = ("probe", "few-shot", "zero-shot")
+
+
+class Cell(NamedTuple):
+    """One line of the leaderboard."""
+
+    dataset: str  # where it is scored
+    task: str
+    encoder: str
+    protocol: str
+    budget: str
+    trained_on: str  # differs from `dataset` for an external set
+
+
+@dataclass(frozen=True)
+class Question:
+    """One task on one dataset."""
+
+    dataset: str
+    task: Task
+    targets: Floats
+    splits: Splits
+    specificity: float
+    external: dict[str, Floats]  # the same task's targets in each external set
+
+    @property
+    def outputs(self) -> int:
+        return len(self.task.classes) if is_one_of_many(self.task.kind) else self.targets.shape[1]
+
+    def tested_rows(self, dataset: str, fold: int) -> Indices:
+        if dataset == self.dataset:
+            return self.splits.folds[fold].test
+        return np.flatnonzero(~np.isnan(self.external[dataset]).all(1))
+
+    def targets_in(self, dataset: str) -> Floats:
+        return self.targets if dataset == self.dataset else self.external[dataset]
+
+    @property
+    def scored_on(self) -> list[str]:
+        return [self.dataset, *self.external]
+
+
+@dataclass
+class Plan:
+    datasets: dict[str, Dataset]  # the external ones too
+    settings: EvaluateSettings
+    questions: list[Question] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def synthetic(self) -> bool:
+        return all(dataset.synthetic for dataset in self.datasets.values())
+
+    def rows(self, dataset: str, tested_only: bool = False) -> Indices:
+        """The photographs of a dataset that any question uses."""
+        parts = [np.empty(0, np.int64)]
+        for question in (question for question in self.questions if dataset in question.scored_on):
+            for number, fold in enumerate(question.splits.folds):
+                parts.append(question.tested_rows(dataset, number))
+                parts += [fold.train, fold.val] if dataset == question.dataset and not tested_only else []
+        return np.unique(np.concatenate(parts))
+
+    def question_of(self, cell: Cell) -> Question:
+        return next(q for q in self.questions if (q.dataset, q.task.name) == (cell.trained_on, cell.task))
+
+    def budgets(self, protocol: str) -> list[Budget]:
+        few = self.settings.few_shot
+        some = [*map(Budget, sorted(set(few.fractions))), *(Budget(per_class=k) for k in sorted(set(few.per_class)))]
+        return {PROBE: [Budget()], FEW_SHOT: some, ZERO_SHOT: [Budget(0)]}[protocol]
+
+
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A repeated name gets its number: `start`, `start-2`."""
+    counts = [names[: place + 1].count(name) for place, name in enumerate(names)]
+    return [name if count == 1 else f"{name}-{count}" for name, count in zip(names, counts, strict=True)]
+
+
+def make_plan(
+    sources: Sequence[Dataset], external: Sequence[Dataset], tasks: Sequence[str], settings: EvaluateSettings
+) -> Plan:
+    names = distinct_names([dataset.name for dataset in (*sources, *external)])
+    plan = Plan(dict(zip(names, (*sources, *external), strict=True)), settings)
+    outside = {name: plan.datasets[name] for name in names[len(sources) :]}
+    if outside and settings.splits.score_on == "validation":
+        raise UserError("An external set is only ever tested, so --external can't go with splits.score_on=validation.")
+    for task in tasks:
+        if all(find_task(dataset, task) is None for dataset in sources):
+            offered = dict.fromkeys(name for dataset in sources for name in dataset.tasks)
+            raise UserError(f"There is no task '{task}'. The tasks are: {some_of(offered, 20) or 'none'}.")
+    for column in settings.report.subgroups:
+        if all(column not in dataset.label_columns for dataset in plan.datasets.values()):
+            raise UserError(f"No dataset has a column '{column}' for subgroups. Keep it with `prepare --keep`.")
+    for name, dataset in zip(names, sources, strict=False):
+        _add_questions(plan, name, dataset, tasks, outside)
+    if not plan.questions:
+        raise UserError("\n".join(["No task can be evaluated.", *plan.warnings]))
+    for name in outside:
+        if not len(plan.rows(name)):
+            raise UserError(f"The external set {name} shares no task, by name and classes, with the --data sets.")
+    return plan
+
+
+def _add_questions(plan: Plan, name: str, dataset: Dataset, tasks: Sequence[str], outside: dict[str, Dataset]) -> None:
+    if not tasks and not dataset.tasks:
+        raise UserError(f"{name} has no labels. Give them with `retlab prepare PHOTOS --labels TABLE --out DATASET`.")
+    found = list(filter(None, map(functools.partial(find_task, dataset), dict.fromkeys(tasks or dataset.tasks))))
+    if not found:
+        plan.warnings.append(f"{name} is skipped: it has none of the chosen tasks.")
+    tested_elsewhere = np.zeros(len(dataset.manifest), bool)
+    for other in outside.values():
+        tested_elsewhere[[row for row, _ in copy_pairs(dataset.signatures(), other.signatures())]] = True
+    split, settings = dataset.manifest["split"].to_pylist(), plan.settings
+    for task, targets in found:
+        try:
+            splits = make_splits(
+                task.kind, targets, split, dataset.units, settings.splits, settings.seed, tested_elsewhere
+            )
+        except CannotSplit as reason:
+            plan.warnings.append(f"{name}, {task.name} is skipped: {reason}.")
+            continue
+        if splits.dropped:
+            plan.warnings.append(
+                f"{name}, {task.name}: {splits.dropped} training or validation photographs were dropped, "
+                "because a copy or the same patient is held out. The test set is whole."
+            )
+        external = {key: same for key, other in outside.items() if (same := _same_task(task, other)) is not None}
+        specificity = settings.probe.specificity or (0.85 if dataset.layout == "refuge" else 0.9)
+        plan.questions.append(Question(name, task, targets, splits, specificity, external))
+
+
+def _same_task(task: Task, other: Dataset) -> Floats | None:
+    """Another dataset's targets, numbered as this task's. Its classes must all be among this task's."""
+    found = find_task(other, task.name)
+    if found is None:
+        return None
+    theirs, targets = found
+    if task.kind == "regression" or theirs.kind == "regression":
+        return targets if task.kind == theirs.kind else None
+    if "multilabel" in (task.kind, theirs.kind):
+        columns = dict(zip(theirs.classes, targets.T, strict=False)) if task.kind == theirs.kind else {}
+        aligned = np.column_stack([columns.get(label, np.full(len(targets), np.nan)) for label in task.classes])
+        return None if np.isnan(aligned).all() else aligned
+    for mine, own in ((task.classes, theirs.classes), (task.values, theirs.values)):
+        place = {str(key).casefold(): index for index, key in enumerate(mine)}
+        if own and all(str(key).casefold() in place for key in own) and (mine is task.classes or len(own) == len(mine)):
+            renumbered = np.array([*(place[str(key).casefold()] for key in own), np.nan])
+            return np.asarray(renumbered[np.nan_to_num(targets, nan=-1).astype(np.int64)])
+    return None

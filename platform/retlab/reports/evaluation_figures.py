@@ -1,0 +1,183 @@
+"""The figures of an evaluation's report, as PNG data URIs. An encoder keeps its colour throughout."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.decomposition import PCA
+from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
+
+from retlab.data.tasks import Task
+from retlab.evaluation.probe import Features
+from retlab.evaluation.scoring import Interval, Replicate
+from retlab.reports.pages import data_uri
+from retlab.stats.bootstrap import Floats
+from retlab.stats.metrics import against_the_rest, confidence_bins, is_one_of_many, probabilities
+
+PALETTE = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#555555",
+    "#8b6d00",
+)  # for any colour vision
+STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+PANEL_INCHES, PANELS_PER_ROW = 3.4, 3
+MIN_PER_BIN = 5
+Fits = Mapping[str, Sequence[Replicate]]  # by encoder
+
+
+class Figures:
+    def __init__(self, encoders: Sequence[str]) -> None:
+        self.colours = {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(encoders)}
+        self.last = ""
+
+    def label_efficiency(
+        self, metric: str, points: Mapping[str, Sequence[tuple[float, Interval]]], zero_shot: Mapping[str, float]
+    ) -> str:
+        with self._panels(1, width=5.2) as (axis,):
+            for place, (name, curve) in enumerate(points.items()):
+                labels, (values, lows, highs) = np.array([x for x, _ in curve]), np.array([y for _, y in curve]).T
+                labels = labels * 1.03 ** (place - (len(points) - 1) / 2)  # side by side, so that the bars show
+                axis.plot(labels, values, "o-", color=self.colours[name], label=name, markersize=4)
+                axis.vlines(labels, lows, highs, color=self.colours[name], alpha=0.6)
+            for name, value in zero_shot.items():
+                axis.axhline(value, color=self.colours[name], linestyle=":", label=f"{name}, zero-shot")
+            ticks = sorted({round(x) for curve in points.values() for x, _ in curve})
+            axis.set(
+                xscale="log", xlabel="Training labels", ylabel=metric, title="Label efficiency, with 95% intervals"
+            )
+            axis.set_xticks(ticks, list(map(str, ticks)))
+            axis.minorticks_off()
+            axis.legend(frameon=False)
+        return self.last
+
+    def curves(self, task: Task, fits: Fits) -> str:
+        grid = np.linspace(0, 1, 401)
+        mean = "" if task.kind == "binary" else ", macro mean"
+        with self._panels(3) as (roc, precision, reliability):
+            for name, replicates in fits.items():
+                sides = [side[2:] for r in replicates for side in against_the_rest(task.kind, r.truth, r.logits)]
+                if sides:
+                    rocs = [np.interp(grid, *roc_curve(*side)[:2]) for side in sides]
+                    roc.plot([0, *grid], [0, *np.mean(rocs, 0)], color=self.colours[name], label=name)
+                    precision.plot(
+                        grid, np.mean([_precision_at(grid, *side) for side in sides], 0), color=self.colours[name]
+                    )
+                for scaled, style in ((False, ":"), (True, "o-")):
+                    reliability.plot(
+                        *_reliability(task, replicates, scaled), style, color=self.colours[name], markersize=3
+                    )
+            for axis in (roc, reliability):
+                axis.plot([0, 1], [0, 1], color="#bbbbbb", linewidth=0.8, zorder=0)
+            roc.set(xlabel="1 − specificity", ylabel="Sensitivity", title=f"ROC{mean}")
+            precision.set(xlabel="Recall", ylabel="Precision", title=f"Precision and recall{mean}", ylim=(0, 1.03))
+            reliability.set(xlabel="Confidence", ylabel="Accuracy", title="Reliability (dotted: before scaling)")
+            reliability.set_xlim(1 / max(2, len(task.classes) * is_one_of_many(task.kind)) - 0.02, 1.02)
+            if roc.get_legend_handles_labels()[0]:
+                roc.legend(frameon=False, loc="lower right")
+        return self.last
+
+    def confusion(self, task: Task, fits: Fits) -> str:
+        classes, names = range(len(task.classes)), [name[:18] for name in task.classes]
+        with self._panels(len(fits)) as axes:
+            for axis, (name, replicates) in zip(axes, fits.items(), strict=True):
+                truth, logits = _pooled(replicates)
+                called = logits.argmax(1) if is_one_of_many(task.kind) else logits[:, 0] > 0
+                counts = confusion_matrix(truth[:, 0], called, labels=list(classes))
+                shares = counts / counts.sum(1, keepdims=True).clip(1)
+                axis.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+                for (row, column), count in np.ndenumerate(counts) if len(counts) <= 12 else ():
+                    colour = "white" if shares[row, column] > 0.55 else "black"
+                    axis.text(column, row, count, ha="center", va="center", color=colour)
+                axis.set_xticks(classes, names, rotation=35, ha="right")
+                axis.set_yticks(classes, names)
+                axis.set(xlabel="Predicted", ylabel="True", title=name)
+        return self.last
+
+    def regression(self, fits: Fits) -> str:
+        with self._panels(len(fits)) as axes:
+            for axis, (name, replicates) in zip(axes, fits.items(), strict=True):
+                truth, predicted = _pooled(replicates)
+                axis.scatter(truth, predicted, 8, color=self.colours[name], alpha=0.5, linewidths=0)
+                axis.axline((truth.mean(), truth.mean()), slope=1, color="#bbbbbb", linewidth=0.8)
+                axis.set(xlabel="True", ylabel="Predicted", title=name)
+        return self.last
+
+    def prompts(self, metric: str, values: Mapping[str, Mapping[str, float]]) -> str:
+        with self._panels(1, width=6.5) as (axis,):
+            for name, by_prompt in values.items():
+                axis.plot(list(by_prompt.values()), list(by_prompt), "o", color=self.colours[name], label=name)
+            axis.set(xlabel=metric, title="Prompt sensitivity")
+            axis.grid(axis="y", color="#eeeeee")
+            axis.invert_yaxis()
+            axis.legend(frameon=False)
+        return self.last
+
+    def components(self, task: Task, features: Mapping[str, Features], targets: Floats) -> str:
+        with self._panels(len(features)) as axes:
+            for axis, (name, values) in zip(axes, features.items(), strict=True):
+                scaled = (values - values.mean(0)) / values.std(0).clip(1e-8)
+                with np.errstate(invalid="ignore"):  # constant features explain no variance
+                    points = PCA(2, random_state=0).fit_transform(np.pad(scaled, ((0, 0), (0, 1))))
+                if task.kind in ("regression", "multilabel"):
+                    dots = axis.scatter(*points.T, 8, np.nansum(targets, 1), cmap="viridis", linewidths=0)
+                else:
+                    for index, label in enumerate(task.classes):
+                        colour = PALETTE[index % len(PALETTE)]
+                        axis.scatter(
+                            *points[targets[:, 0] == index].T, 8, color=colour, alpha=0.7, linewidths=0, label=label
+                        )
+                axis.set(xticks=[], yticks=[], xlabel="First component", ylabel="Second component", title=name)
+            if task.kind in ("regression", "multilabel"):
+                axis.figure.colorbar(dots, label="Number of findings" if task.kind == "multilabel" else task.name)
+            elif len(task.classes) <= len(PALETTE):
+                axis.legend(frameon=False, markerscale=2, loc="upper left", bbox_to_anchor=(1, 1))
+        return self.last
+
+    @contextlib.contextmanager
+    def _panels(self, count: int, width: float = PANEL_INCHES) -> Iterator[list[Any]]:
+        """Yields axes, and leaves the finished figure in `self.last`."""
+        rows, columns = -(-count // PANELS_PER_ROW), min(count, PANELS_PER_ROW)
+        with mpl.rc_context(STYLE):
+            figure = Figure((width * columns + 0.8, 3.2 * rows), layout="constrained")
+            yield [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+            content = io.BytesIO()
+            figure.savefig(content, format="png", dpi=100)
+        self.last = data_uri(content.getvalue(), "png")
+
+
+def _pooled(replicates: Sequence[Replicate]) -> tuple[Floats, Floats]:
+    return np.concatenate([r.truth for r in replicates]), np.concatenate([r.logits for r in replicates])
+
+
+def _precision_at(recalls: Floats, positive: Any, scores: Floats) -> Floats:
+    """The precision at the highest threshold that reaches each recall."""
+    precision, recall, _ = precision_recall_curve(positive, scores)
+    return np.asarray(precision[-2::-1][np.searchsorted(recall[-2::-1], recalls.clip(1e-9))])
+
+
+def _reliability(task: Task, replicates: Sequence[Replicate], scaled: bool) -> tuple[Floats, Floats]:
+    """Mean confidence and accuracy in the bins that have enough predictions to show."""
+    truth = _pooled(replicates)[0]
+    chances = np.concatenate(
+        [probabilities(task.kind, r.logits / (r.temperature if scaled else 1)) for r in replicates]
+    )
+    if is_one_of_many(task.kind):
+        confidence, correct = chances.max(1), chances.argmax(1) == truth[:, 0]
+    else:
+        known = ~np.isnan(chances + truth)
+        confidence, correct = np.maximum(chances, 1 - chances)[known], ((chances > 0.5) == truth)[known]
+    bins = confidence_bins(confidence)
+    sizes = np.bincount(bins)
+    shown = sizes >= MIN_PER_BIN
+    return np.bincount(bins, confidence)[shown] / sizes[shown], np.bincount(bins, correct)[shown] / sizes[shown]

@@ -1,0 +1,67 @@
+"""`retlab embed`: one row of features for each photograph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from retlab import workspace
+from retlab.config.evaluation import EmbedSettings, FeatureSettings
+from retlab.config.loading import Overrides, resolve
+from retlab.data.corpus import Corpus
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.loading import load_encoder
+from retlab.errors import RetlabError, UserError
+from retlab.records import fingerprint
+from retlab.stages.cluster import Cluster
+from retlab.stages.features import feature_column, features_of
+from retlab.stages.prepare import open_data
+from retlab.storage import Location, PathLike
+
+EncoderLike = PathLike | Encoder
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class EmbedResult:
+    out: str
+    photographs: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"Wrote {self.width} features for each of {self.photographs} photographs to {self.out}"
+
+
+def embed(encoder: EncoderLike, data: PathLike, out: PathLike, *, overrides: Overrides = None) -> EmbedResult:
+    """Write a Parquet file with each photograph's identity, labels and `features`."""
+    settings = resolve(EmbedSettings, overrides)
+    sources = workspace.sources(data)
+    file, model, options = (
+        workspace.output(out, outside=sources),
+        as_encoder(encoder, settings.features),
+        settings.features,
+    )
+    with Cluster() as cluster:
+        dataset = open_data(cluster, sources[0], settings.prepare)
+        inputs = fingerprint([model.fingerprint, dataset.fingerprint, options.projected, options.precision])
+        if file.exists() and _inputs_of(file) != inputs:
+            raise UserError(f"{file} exists, and doesn't hold these features. Choose another --out, or delete it.")
+        features = features_of(cluster, model, Corpus.of([dataset]), options.device, options.precision)
+    features = model.project(features) if options.projected else features
+    table = dataset.manifest.select(["id", "path", "split", "patient", *dataset.label_columns])
+    about = {"format_version": FORMAT_VERSION, "encoder": model.name, "weights": model.fingerprint, "inputs": inputs}
+    table = table.append_column("features", feature_column(features))
+    file.write_table(table.replace_schema_metadata({f"retlab.{key}": str(value) for key, value in about.items()}))
+    return EmbedResult(str(file), *features.shape)
+
+
+def as_encoder(encoder: EncoderLike, options: FeatureSettings) -> Encoder:
+    if isinstance(encoder, Encoder):
+        return replace(encoder)  # without a fingerprint from before any further training
+    return load_encoder(encoder, image_size=options.image_size, pooling=options.pooling)
+
+
+def _inputs_of(file: Location) -> str | None:
+    try:
+        return str((file.read_table([]).schema.metadata or {}).get(b"retlab.inputs", b"").decode())
+    except RetlabError:
+        return None

@@ -1,0 +1,69 @@
+"""One training worker's Ray Data stream: read and decode, augment, score."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray
+import ray.data
+import torch
+
+from retlab.pretraining.stream import Columns, ViewStages
+from retlab.stages.resources import TrainingPlan
+
+BLOCKS_PER_TASK = 4
+SEGMENT_BYTES_PER_TASK = 64 * 2**20
+SEGMENTS_AHEAD = 2
+
+
+def training_stream(
+    stages: ViewStages, corpus_and_plan: Any, steps: range, rank: int, resources: TrainingPlan
+) -> Iterator[Columns]:
+    """This worker's part of each pass of these steps. It spans epochs, so no epoch starts with a stall.
+
+    It runs as short datasets, a few ahead of the trainer. One long dataset would be held back by the trainer, and
+    Ray Data's scheduler spins while it is held back, which halves the speed of training on two cores.
+    """
+    train = stages.settings.train
+    per_step = train.batch_size // resources.workers
+    step_bytes = per_step * 3 * stages.settings.model.image_size**2
+    length = max(1, resources.data_tasks * SEGMENT_BYTES_PER_TASK // step_bytes)
+
+    def compute(first_step: int) -> ray.data.Dataset:
+        positions = np.arange(first_step * per_step, min(first_step + length, steps.stop) * per_step)
+        return _segment(stages, corpus_and_plan, positions, rank, resources).materialize()
+
+    with ThreadPoolExecutor(1) as background:
+        segments = (background.submit(compute, first) for first in steps[::length])
+        ahead = deque(itertools.islice(segments, SEGMENTS_AHEAD))
+        while ahead:
+            segment = ahead.popleft().result()
+            ahead.extend(itertools.islice(segments, 1))
+            yield from segment.iter_batches(batch_size=per_step // train.accumulation, prefetch_batches=2)
+
+
+def _segment(
+    stages: ViewStages, corpus_and_plan: Any, positions: np.ndarray, rank: int, resources: TrainingPlan
+) -> ray.data.Dataset:
+    def decode(block: Columns) -> Columns:
+        torch.set_num_threads(1)
+        corpus, plan = ray.get(corpus_and_plan)
+        return stages.decode(corpus, plan, block["position"], rank, resources.workers)
+
+    pool = ray.data.TaskPoolStrategy(size=resources.data_tasks)
+    blocks = np.array_split(positions, min(len(positions), BLOCKS_PER_TASK * resources.data_tasks))
+    segment = (
+        ray.data.from_blocks([pa.table({"position": block}) for block in blocks])
+        .map_batches(decode, compute=pool)
+        .map_batches(stages.augment, compute=pool)
+    )
+    if stages.settings.loss.hmi_weight:
+        segment = segment.map_batches(stages.score, compute=pool)
+    segment.context.execution_options.preserve_order = True
+    return segment

@@ -1,0 +1,61 @@
+"""`pretrain --eval`: probes during a run, and the verdict after it. Both read only training and validation labels."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from retlab.config.evaluation import EvaluateSettings
+from retlab.config.loading import resolve
+from retlab.config.settings import PretrainSettings
+from retlab.data.dataset import Dataset
+from retlab.encoders.loading import load_encoder
+from retlab.evaluation.fitting import probe_fit
+from retlab.evaluation.plan import PROBE, make_plan
+from retlab.evaluation.splits import Budget
+from retlab.stages.cluster import Cluster
+from retlab.stages.evaluate import run_evaluation
+from retlab.stages.evaluation_grid import by_dataset, needed_photographs
+from retlab.stages.features import Features, remember_features
+from retlab.stats.metrics import PRIMARY, measure
+from retlab.storage import Location
+
+
+class Validation:
+    def __init__(self, datasets: Sequence[Dataset], settings: PretrainSettings) -> None:
+        changes = {
+            "seed": settings.seed,
+            "splits.score_on": "validation",
+            "features": {"device": settings.train.device, "precision": settings.train.precision},
+            "tracking.experiment": settings.tracking.experiment,
+        }
+        self.plan = make_plan(datasets, (), (), resolve(EvaluateSettings, changes))
+        self.corpus = needed_photographs(self.plan)
+
+    def probe(self, features: Features, weights: str) -> dict[str, float]:
+        """Metrics for MLflow. The features are cached under the weights' fingerprint, for the final comparison."""
+        remember_features(weights, self.plan.settings.features.precision, self.corpus.fingerprint.tolist(), features)
+        spread, metrics, aurocs = by_dataset(self.plan, features), {}, []
+        for question in self.plan.questions:
+            kind, name = question.task.kind, question.dataset
+            fit = probe_fit(question, spread, Budget(), 0, 0, self.plan.settings)
+            found = measure(kind, question.targets[question.tested_rows(name, 0)], fit.logits[name])
+            key = "/".join(re.sub(r"[^\w-]+", "_", part) for part in ("validation", name, question.task.name))
+            metrics |= {
+                f"{key}/{metric}": float(found[metric][0]) for metric in {PRIMARY[kind], "auroc"} & found.keys()
+            }
+            aurocs += [value for value in found.get("auroc", ()) if not math.isnan(value)]
+        return metrics | ({"validation/macro_auroc": float(np.mean(aurocs))} if aurocs else {})
+
+    def judge(self, cluster: Cluster, run: Location) -> dict[str, Any]:
+        """`verdict` is `better`, `worse` or `unclear`. A clear loss on any task makes it `worse`."""
+        start, final = load_encoder(run / "start"), load_encoder(run / "encoder")
+        final.name = "pre-trained"
+        result = run_evaluation(cluster, self.plan, [start, final], [PROBE], run / "evaluation")
+        lost = [row["task"] for row in result.leaderboard if row["encoder"] == start.name and row["clearly_best"]]
+        verdict = "worse" if lost else "better" if result.winner == final.name else "unclear"
+        return {"verdict": verdict, "worse_on": lost, "answer": result.answer, "report": f"{result.out}/report.html"}
