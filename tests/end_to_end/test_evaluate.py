@@ -170,7 +170,7 @@ def test_the_report_opens_with_the_answer_and_keeps_text_as_text(result):
     assert page.index("openclip is best") < page.index("Leaderboard")
     assert "site: &lt;i&gt;" in page
     assert "in the scored photographs: rare" in page
-    assert not any(text in page for text in ("<i>", "SECRET", "http"))
+    assert not any(text in page for text in ("<i>", "SECRET", "://"))
     assert {row["encoder"] for row in rows_of(result, "results.csv")} == {"openclip", "'=corner"}
 
 

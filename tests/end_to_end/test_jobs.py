@@ -26,6 +26,7 @@ def head(tmp_path_factory):
         shutil.copytree(PROJECT / part, home / "project" / part, ignore=shutil.ignore_patterns("__pycache__"))
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_AUTH", "RETLAB"))}
     environment |= {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # loopback only
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True, capture_output=True)
     dashboard, log = free_port(), home / "ray.log"

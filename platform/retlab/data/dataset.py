@@ -61,7 +61,7 @@ class Dataset:
     @property
     def label_columns(self) -> list[str]:
         """The manifest has them between the photograph's identity and its group."""
-        names = self.manifest.column_names
+        names: list[str] = self.manifest.column_names
         return names[names.index("eye") : names.index("group")]
 
     @functools.cached_property

@@ -59,7 +59,7 @@ def from_open_clip(name: str, source: str, path: Location | None, size: int | No
 
 def _split_at_projection(visual: Any) -> tuple[nn.Module, nn.Module]:
     if isinstance(getattr(visual, "proj", None), nn.Parameter):
-        projection = nn.Linear(*visual.proj.shape, bias=False)
+        projection = nn.Linear(visual.proj.shape[0], visual.proj.shape[1], bias=False)
         projection.weight.data, visual.proj = visual.proj.data.T.contiguous(), None
         return visual, projection
     if hasattr(visual, "trunk") and not hasattr(visual.head, "pool"):

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,8 @@ class Encoder:
     def embed(self, images: Iterable[ImageLike] | ImageLike, batch_size: int = 16) -> NDArray[np.float32]:
         """Features [N, D] of paths, Pillow images or uint8 arrays, computed in float32 where the model is."""
         single = isinstance(images, str | os.PathLike | Location | Image.Image) or getattr(images, "ndim", 0) == 3
-        remaining: Iterator[Any] = iter([images] if single else images)  # type: ignore[arg-type]
+        items: Any = [images] if single else images
+        remaining = iter(items)
         parts = []
         while batch := list(itertools.islice(remaining, batch_size)):
             parts.append(self.embed_pixels(np.stack([self.preprocessing.pixels(as_rgb_image(item)) for item in batch])))

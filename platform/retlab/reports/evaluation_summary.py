@@ -8,8 +8,10 @@ from typing import Any
 
 from retlab.evaluation.comparison import ALL_DATASETS, MACRO_AVERAGE, METRIC_TITLES, clear_winner, contest_of, contests
 from retlab.evaluation.outcome import Outcome
-from retlab.evaluation.plan import FEW_SHOT, PROBE, Cell
+from retlab.evaluation.plan import PROBE, ZERO_SHOT, Cell
 from retlab.reports.terminal import aligned
+
+OVERALL = "Mean over all tasks"
 
 
 def summarise(outcome: Outcome) -> dict[str, Any]:
@@ -19,7 +21,8 @@ def summarise(outcome: Outcome) -> dict[str, Any]:
     scored_on = "validation data" if outcome.plan.settings.splits.score_on == "validation" else "test data"
     scored_on = f"synthetic {scored_on}" if outcome.plan.synthetic else scored_on
     leaderboard = []
-    for cell, standing in outcome.standings.items():
+    subjects = sorted(dict.fromkeys(map(subject, outcome.standings)), key=lambda name: name == OVERALL)
+    for cell, standing in sorted(outcome.standings.items(), key=lambda item: subjects.index(subject(item[0]))):
         figures = zip(
             ("value", "ci_low", "ci_high"), (standing.estimate.value, *standing.estimate.interval()), strict=True
         )
@@ -45,13 +48,13 @@ def broadest(all_contests: Sequence[Cell]) -> list[Cell]:
 def subject(cell: Cell) -> str:
     where = cell.dataset if cell.dataset == cell.trained_on else f"{cell.dataset} (trained on {cell.trained_on})"
     if cell.task == MACRO_AVERAGE:
-        return "Mean over all tasks" if cell.dataset == ALL_DATASETS else f"{where}, mean over tasks"
+        return OVERALL if cell.dataset == ALL_DATASETS else f"{where}, mean over tasks"
     return f"{where}, {cell.task}"
 
 
 def labels_used(cell: Cell) -> str:
-    if cell.protocol != FEW_SHOT:
-        return "all labels" if cell.protocol == PROBE else cell.protocol
+    if cell.protocol == ZERO_SHOT:
+        return ZERO_SHOT
     return cell.budget if "class" in cell.budget else f"{100 * float(cell.budget):g}% of labels"
 
 

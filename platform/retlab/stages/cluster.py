@@ -67,12 +67,17 @@ class Cluster(contextlib.ExitStack):
         for_workers = {"HOME": str(Path.home())}
         for_ray = {
             "HOME": str(home),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback, on Linux too
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "NCCL_SOCKET_IFNAME": "lo",
         }
         if (source_root := Path(retlab.__file__).parents[1]).name == "platform":  # a checkout, perhaps not installed
             for_ray["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source_root), os.environ.get("PYTHONPATH")]))
+        constants = ray._private.ray_constants  # this process read that variable when it imported Ray
+        self.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+        constants.ENABLE_RAY_CLUSTER = False
         with _environment(for_ray):
             ray.init(
                 address="local",

@@ -103,7 +103,7 @@ def run_evaluation(
         write_csv(folder / name, list(rows[0]) if rows else COMPARISON_COLUMNS, [list(row.values()) for row in rows])
     (folder / "predictions.parquet").write_table(outcome.prediction_table())
     (folder / "folds.parquet").write_table(outcome.fold_table())
-    summary = summarise(outcome) | {"warnings": warnings}
+    summary: dict[str, Any] = summarise(outcome) | {"warnings": warnings}
     (folder / "report.html").write_text(evaluation_report(outcome, summary, grid.features, grid.prompts))
     summary["mlflow_run_id"] = track_evaluation(tracker, outcome, named, folder, record, list(tables))
     (folder / "summary.json").write_json(summary)

@@ -105,7 +105,7 @@ class Grid:
                 question, encoder = self.plan.question_of(cell), self.encoders[cell.encoder]
                 fits = ray.get(pending.pop(cell)) if cell in pending else self._zero_shot(question, cell.encoder)
                 for fit in fits if cell.protocol == PROBE else ():
-                    described = {"name": cell.encoder, "fingerprint": encoder.fingerprint}
+                    described: dict[str, Any] = {"name": cell.encoder, "fingerprint": encoder.fingerprint}
                     described |= {"preprocessing": asdict(encoder.preprocessing), **settings.features.model_dump()}
                     save_head(self.folder / "models", cell, question, fit, described)
                 self._file(cell).write_table(prediction_table(question, fits))

@@ -87,7 +87,7 @@ def pretrain(
     inputs: dict[str, Any] = {"settings": settings.decisive()}
     request = fingerprint([inputs, [str(source) for source in sources + labelled]])
     default_name = f"{Path(str(recipe)).stem}-{request[:6]}"
-    folder = workspace.output(out, outside=[*sources, *labelled]) if out else workspace.runs_folder() / default_name
+    folder = workspace.output(out or workspace.runs_folder() / default_name, outside=sources + labelled)
     earlier = existing_record(folder, "run", inputs)
 
     with Cluster() as cluster:

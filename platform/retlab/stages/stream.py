@@ -35,7 +35,7 @@ def training_stream(
     step_bytes = per_step * 3 * stages.settings.model.image_size**2
     length = max(1, resources.data_tasks * SEGMENT_BYTES_PER_TASK // step_bytes)
 
-    def compute(first_step: int) -> ray.data.Dataset:
+    def compute(first_step: int) -> Any:
         positions = np.arange(first_step * per_step, min(first_step + length, steps.stop) * per_step)
         return _segment(stages, corpus_and_plan, positions, rank, resources).materialize()
 
@@ -50,7 +50,7 @@ def training_stream(
 
 def _segment(
     stages: ViewStages, corpus_and_plan: Any, positions: np.ndarray, rank: int, resources: TrainingPlan
-) -> ray.data.Dataset:
+) -> Any:
     def decode(block: Columns) -> Columns:
         torch.set_num_threads(1)
         corpus, plan = ray.get(corpus_and_plan)

@@ -39,7 +39,8 @@ class Validation:
     def probe(self, features: Features, weights: str) -> dict[str, float]:
         """Metrics for MLflow. The features are cached under the weights' fingerprint, for the final comparison."""
         remember_features(weights, self.plan.settings.features.precision, self.corpus.fingerprint.tolist(), features)
-        spread, metrics, aurocs = by_dataset(self.plan, features), {}, []
+        spread, aurocs = by_dataset(self.plan, features), []
+        metrics: dict[str, float] = {}
         for question in self.plan.questions:
             kind, name = question.task.kind, question.dataset
             fit = probe_fit(question, spread, Budget(), 0, 0, self.plan.settings)

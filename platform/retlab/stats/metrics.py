@@ -164,7 +164,7 @@ def _from_confusion(confusion: Floats, kind: Kind) -> Metrics:
     }
     distance = np.subtract.outer(*[np.arange(len(confusion))] * 2)
 
-    def kappa(cost: NDArray[np.generic]) -> Floats:
+    def kappa(cost: Floats) -> Floats:
         by_chance = np.einsum("ib,ib->b", cost.T @ actual, called)
         return np.asarray((1 - ratio(np.einsum("ij,ijb->b", cost, confusion) * total, by_chance)) * needs_two_classes)
 
@@ -175,7 +175,7 @@ def _from_confusion(confusion: Floats, kind: Kind) -> Metrics:
         **{name: mean_of_defined(values) if is_one_of_many(kind) else values[1] for name, values in by_class.items()},
         "kappa": kappa((distance != 0).astype(float)),
     }
-    return metrics | ({"quadratic_kappa": kappa(distance**2)} if kind == "ordinal" else {})
+    return metrics | ({"quadratic_kappa": kappa(distance**2.0)} if kind == "ordinal" else {})
 
 
 def _binary_calibration(positive: Flags, scores: Floats, weights: Weights) -> Metrics:
