@@ -17,6 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+INTERRUPTED = 130
 ENCODER_HELP = "A name from `retlab encoders`, a run folder, timm:NAME, open_clip:MODEL/TAG or NAME@PATH."
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeats.")]
 Data = Annotated[
@@ -154,3 +155,7 @@ def main(*command: str) -> None:
     except RetlabError as error:
         say(f"Error: {error}", "red")
         sys.exit(error.exit_status)
+    except SystemExit as stop:
+        if stop.code == INTERRUPTED and "ui" not in sys.argv[1:2]:
+            say("Stopped. The same command goes on from what was saved.")
+        raise

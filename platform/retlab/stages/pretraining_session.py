@@ -75,7 +75,8 @@ class PretrainingSession:
             record.write(self.folder)
             tracked.log_file("config.yaml", to_yaml(settings).encode())
             with progress_bar("Pre-training", schedule.steps) as advance:
-                run_training(job, lambda event: self._handle(event, tracked, advance))
+                local = self.cluster.capacity().local_cores is not None
+                run_training(job, lambda event: self._handle(event, tracked, advance), local)
         if validation:
             self.summary["validation"] = validation.judge(self.cluster, self.folder)
         (self.folder / "summary.json").write_json(self.summary)

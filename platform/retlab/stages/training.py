@@ -21,6 +21,7 @@ from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.stream import ViewStages
 from retlab.stages.cluster import quieten_ray
+from retlab.stages.local_process_group import LocalTorchConfig
 from retlab.stages.resources import TrainingPlan
 from retlab.stages.stream import training_stream
 from retlab.storage import Location
@@ -39,7 +40,7 @@ class TrainingJob:
     validation: Any = None  # an ObjectRef to the Corpus of --eval
 
 
-def run_training(job: TrainingJob, handle: Callable[[Event], None]) -> None:
+def run_training(job: TrainingJob, handle: Callable[[Event], None], local: bool) -> None:
     """Train to the last step, passing each of the first worker's events to `handle` on this thread."""
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), False)
     mailbox = _mailbox_class().options(scheduling_strategy=here).remote()
@@ -47,6 +48,7 @@ def run_training(job: TrainingJob, handle: Callable[[Event], None]) -> None:
     filesystem, storage_path = storage.arrow_path()
     trainer = ray.train.torch.TorchTrainer(
         lambda: _work(job, mailbox),
+        torch_config=LocalTorchConfig("nccl" if job.resources.use_gpu else "gloo") if local else None,
         scaling_config=ray.train.ScalingConfig(
             num_workers=job.resources.workers,
             use_gpu=job.resources.use_gpu,
