@@ -1,8 +1,14 @@
+import json
+import socket
+import sys
+import urllib.request
+
 import pytest
 
 from retlab import tracking
 from retlab.errors import UserError
 from support import free_port
+from support.processes import running, wait_until
 
 
 def test_a_resumed_run_logs_no_step_twice():
@@ -33,3 +39,19 @@ def test_a_dead_server_is_named_without_its_password(monkeypatch):
         tracking.Tracker("any")
     assert "hunter2" not in str(refusal.value)
     assert not tracking.is_on_this_machine()
+
+
+def test_the_ui_serves_the_local_store_and_stops_with_its_command(tmp_path):
+    tracking.Tracker("shown")
+    port, log = free_port(), tmp_path / "ui.log"
+
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    with running([sys.executable, "-m", "retlab", "ui", "--port", str(port)], log) as command:
+        wait_until(lambda: "startup complete" in log.read_text() and is_listening(), log)
+        address = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=shown"
+        assert json.load(urllib.request.urlopen(address))["experiment"]["name"] == "shown"
+        command.terminate()
+        wait_until(lambda: not is_listening(), log, seconds=60)

@@ -1,5 +1,6 @@
 """The command line. It parses arguments and calls the function of the same name."""
 
+import signal
 import sys
 from typing import Annotated
 
@@ -131,7 +132,7 @@ def encoders() -> None:
 def benchmark(
     recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "small",
     data: Data = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side.")] = 12,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side.")] = 24,
     overrides: Set = None,
 ) -> None:
     """Time pre-training through Ray beside a plain float32 step."""
@@ -141,6 +142,7 @@ def benchmark(
 @app.command()
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Open MLflow's UI on the local store."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     retlab.ui(port)
 
 

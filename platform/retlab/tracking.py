@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock
 
 from retlab import workspace
-from retlab.errors import RetlabError, UserError, first_line
+from retlab.errors import RetlabError, UserError
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -167,10 +167,12 @@ def ui(port: int = 5000) -> None:
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",  # a pool of processes that only its LLM features use
     }
     print(f"MLflow is starting at http://127.0.0.1:{port} for {shown_uri()}. Ctrl-C stops it.", flush=True)
-    try:
-        subprocess.run(command, env=environment, check=True)
-    except subprocess.CalledProcessError as error:
-        raise RetlabError(f"MLflow's server stopped: {first_line(error)} Is port {port} free? See --port.") from error
+    with subprocess.Popen(command, env=environment) as server:
+        try:
+            if server.wait():
+                raise RetlabError(f"MLflow's server stopped. Is port {port} free? --port chooses another.")
+        finally:
+            server.terminate()
 
 
 def _sqlite_file() -> Path | None:

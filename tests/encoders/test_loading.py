@@ -45,6 +45,18 @@ def test_plain_timm_loads_a_saved_encoder_with_its_preprocessing(tmp_path, archi
     assert retlab.load_encoder(tmp_path, image_size=224).embed(EYES).shape == (2, 32)
 
 
+def test_a_timm_model_with_a_classifier_is_still_loaded_strictly(tmp_path):
+    model = timm.create_model("test_vit")
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    for name in (tmp_path, f"timm:local-dir:{tmp_path}"):
+        assert retlab.load_encoder(name).width == model.num_features
+    del model.norm.bias
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    for name in (tmp_path, f"timm:local-dir:{tmp_path}"):
+        with pytest.raises(retlab.UserError, match=r"norm\.bias"):
+            retlab.load_encoder(name)
+
+
 def test_embed_takes_paths_images_and_arrays(tmp_path):
     encoder = retlab.load_encoder("timm:vit_tiny_patch16_224", pretrained=False, model_args=TINY)
     EYES[0].save(tmp_path / "eye.png")

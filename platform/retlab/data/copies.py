@@ -66,6 +66,16 @@ def copy_groups(fingerprints: Sequence[str], signatures: Signatures) -> NDArray[
     return linked(len(first), list(copy_pairs(signatures[first])))[stored_image]
 
 
+def independent_units(groups: Sequence[int], patients: Sequence[str | None]) -> NDArray[np.int64]:
+    """A number for each photograph that it shares with its copies and its patient's other photographs."""
+    return linked(len(groups), equal_key_links(groups) + equal_key_links(patients))
+
+
+def equal_key_links(keys: Sequence[object]) -> list[tuple[int, int]]:
+    first: dict[object, int] = {}
+    return [(first.setdefault(key, index), index) for index, key in enumerate(keys) if key is not None]
+
+
 def linked(count: int, links: Sequence[tuple[int, int]]) -> NDArray[np.int64]:
     """The connected component of each of `count` items."""
     ends = np.array(links, np.int64).reshape(-1, 2).T

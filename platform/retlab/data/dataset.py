@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from retlab.data.copies import Signatures, as_signatures
+from retlab.data.copies import Signatures, as_signatures, independent_units
 from retlab.data.read_plan import Indices
 from retlab.data.shards import shard_file
-from retlab.data.shortcuts import independent_units
 from retlab.data.tasks import Task
 from retlab.errors import UserError
 from retlab.records import Record, read_record
@@ -66,7 +65,7 @@ class Dataset:
 
     @functools.cached_property
     def units(self) -> Indices:
-        return independent_units(self.manifest)
+        return independent_units(self.manifest["group"].to_pylist(), self.manifest["patient"].to_pylist())
 
     def signatures(self) -> Signatures:
         """In the manifest's order."""

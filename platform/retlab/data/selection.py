@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from retlab.data.copies import copy_pairs, linked
+from retlab.data.copies import copy_pairs, equal_key_links, linked
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 
@@ -33,10 +33,7 @@ def select_for_pretraining(datasets: Sequence[Dataset], use_held_out: bool = Fal
     groups = list(zip(everything.source.tolist(), (row["group"] for row in rows), strict=True))
     patients = list(zip(everything.source.tolist(), (row["patient"] for row in rows), strict=True))
 
-    links = []
-    for keys in (groups, everything.fingerprint.tolist()):
-        first: dict[object, int] = {}
-        links += [(first.setdefault(key, index), index) for index, key in enumerate(keys)]
+    links = equal_key_links(groups) + equal_key_links(everything.fingerprint.tolist())
     for a, b in itertools.combinations(range(len(datasets)), 2):
         links += [(starts[a] + i, starts[b] + j) for i, j in copy_pairs(signatures[a], signatures[b])]
     copies = linked(len(rows), links)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from retlab.data.copies import linked
+from retlab.data.copies import independent_units
 from retlab.data.tasks import Task
 
 STRONG_AUROC = 0.75
@@ -35,19 +35,12 @@ class Shortcut:
         return f"image size, shape and border alone predict {self.task} with AUROC {self.auroc:.2f}{easiest}"
 
 
-def independent_units(manifest: pa.Table) -> NDArray[np.int64]:
-    """A number for each photograph that it shares with its copies and its patient's other photographs."""
-    first: dict[object, int] = {}
-    keys = [*enumerate(manifest["group"].to_pylist()), *enumerate(manifest["patient"].to_pylist())]
-    return linked(len(manifest), [(first.setdefault(key, index), index) for index, key in keys if key is not None])
-
-
 def check_shortcuts(manifest: pa.Table, tasks: Sequence[Task]) -> list[Shortcut]:
     if not tasks:
         return []
     width, height = (manifest[name].to_numpy() for name in ("width", "height"))
     features = np.column_stack([width, height, width / height, manifest["border"].to_pylist()])
-    units = independent_units(manifest)
+    units = independent_units(manifest["group"].to_pylist(), manifest["patient"].to_pylist())
     return [_check(task, task.targets(manifest), features, units) for task in tasks]
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.weights import Tensors, load_strictly, read_tensors
-from retlab.errors import UserError, first_line
+from retlab.errors import UserError
 from retlab.storage import Location
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
@@ -33,7 +33,7 @@ class TimmEncoder(Encoder):
             "architecture": self.architecture,
             "num_classes": 0,
             "num_features": self.model.num_features,
-            "model_args": self.model_args,
+            "model_args": self.model_args | {"num_classes": 0},
             "pretrained_cfg": {
                 "input_size": [3, fit.size, fit.size],
                 "fixed_input_size": True,
@@ -62,11 +62,12 @@ class TimmEncoder(Encoder):
         self.model_args = self.model_args | {"global_pool": vit.global_pool, "fc_norm": has_fc_norm}
 
     def _identity(self) -> str:
-        return f"{self.architecture} {json.dumps(self.model_args, sort_keys=True)}"
+        arguments = {key: value for key, value in self.model_args.items() if key != "num_classes"}
+        return f"{self.architecture} {json.dumps(arguments, sort_keys=True)}"
 
 
 def from_timm(name: str, source: str, pretrained: bool, size: int | None, model_args: dict[str, Any]) -> TimmEncoder:
-    """Any name that `timm.create_model` takes. timm loads strictly, apart from the classifier."""
+    """Any name that `timm.create_model` takes."""
     args = dict(model_args)
     if size is not None:
         args["img_size"] = size
@@ -110,7 +111,7 @@ def from_tensors(
     antialias: bool = True,
 ) -> TimmEncoder:
     """Load tensors that have timm's names, or keep the random weights."""
-    model = _create(architecture, model_args, pretrained=False)
+    model = _create(architecture, model_args | {"num_classes": 0}, pretrained=False)
     if tensors is not None:
         load_strictly(model, _with_positions_resampled(model, tensors, antialias), name)
     return TimmEncoder(name, model, preprocessing, architecture=architecture, model_args=model_args)
@@ -120,13 +121,16 @@ def _create(source: str, model_args: dict[str, Any], pretrained: bool) -> nn.Mod
     if ":" not in source and not timm.is_model(source):
         raise UserError(f"timm has no model '{source}'. `timm.list_models()` lists them.")
     try:
-        arguments: dict[str, Any] = {"num_classes": 0} | model_args
-        return timm.create_model(source, pretrained=pretrained, **arguments)
-    except Exception as error:  # timm and the hub client raise many kinds
+        # timm stops loading strictly when it is asked for another classifier, so that is removed afterwards.
+        model: Any = timm.create_model(source, pretrained=pretrained, **model_args)
+    except Exception as error:  # timm and the hub client raise many kinds; a strict load names the tensors
         raise UserError(
-            f"timm can't load '{source}': {first_line(error)}\n"
+            f"timm can't load '{source}': {str(error)[:600]}\n"
             "Check its arguments and your access to huggingface.co, or give a folder that holds its files."
         ) from error
+    if model.num_classes:
+        model.reset_classifier(0)
+    return model  # type: ignore[no-any-return]
 
 
 def _folder_config(path: str) -> Any:

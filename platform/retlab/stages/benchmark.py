@@ -40,7 +40,7 @@ class BenchmarkResult:
 def benchmark(
     recipe: PathLike = "small",
     data: Sequence[PathLike] | PathLike = (),
-    steps: int = 12,
+    steps: int = 24,
     *,
     overrides: Overrides = None,
 ) -> BenchmarkResult:

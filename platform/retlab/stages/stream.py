@@ -18,7 +18,8 @@ from retlab.pretraining.stream import Columns, ViewStages
 from retlab.stages.resources import TrainingPlan
 
 BLOCKS_PER_TASK = 4
-SEGMENT_BYTES_PER_TASK = 64 * 2**20
+SEGMENT_BYTES_PER_TASK = 16 * 2**20
+GPU_SEGMENT_FACTOR = 4  # a GPU drains a short segment faster than the next one starts
 SEGMENTS_AHEAD = 2
 
 
@@ -33,7 +34,8 @@ def training_stream(
     train = stages.settings.train
     per_step = train.batch_size // resources.workers
     step_bytes = per_step * 3 * stages.settings.model.image_size**2
-    length = max(1, resources.data_tasks * SEGMENT_BYTES_PER_TASK // step_bytes)
+    segment_bytes = resources.data_tasks * SEGMENT_BYTES_PER_TASK * (GPU_SEGMENT_FACTOR if resources.use_gpu else 1)
+    length = max(1, segment_bytes // step_bytes)
 
     def compute(first_step: int) -> Any:
         positions = np.arange(first_step * per_step, min(first_step + length, steps.stop) * per_step)
