@@ -40,7 +40,7 @@ class PrepareResult:
 
     def __str__(self) -> str:
         splits = ", ".join(f"{count} {split}" for split, count in self.splits.items() if split != "none")
-        lines = [f"Prepared {self.photographs} photographs" + (f" ({splits})." if splits else ".")]
+        lines = [f"Prepared {self.photographs} photographs{f' ({splits})' if splits else ''}, layout {self.layout}."]
         lines += [f"  {count:>6} {kind}: {MEANINGS[kind]}" for kind, count in self.problems.items()]
         return "\n".join([*lines, f"Dataset: {self.out}", f"Audit:   {self.out}/report.html"])
 

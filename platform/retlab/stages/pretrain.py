@@ -102,7 +102,7 @@ def pretrain(
             sources = [
                 cached_synthetic_photographs(workspace.cache_folder(), DEMO_IMAGES, DEMO_IMAGE_SIZE, held_out=True)
             ]
-            labelled = labelled or sources
+            labelled = labelled or (sources if recipe == "demo" else [])
         opened = {source: open_data(cluster, source, settings.prepare) for source in dict.fromkeys(sources + labelled)}
         datasets = [opened[source] for source in sources]
         inputs["eval"] = [opened[source].fingerprint for source in labelled]

@@ -146,7 +146,7 @@ def test_fives(tmp_path):
 
 
 def test_class_folders_and_their_positive_class(tmp_path):
-    labelling = labelling_of(touch(tmp_path, "test/normal/1.jpg", "train/glaucoma/1.jpg", "val/normal/2.png"))
+    labelling = labelling_of(touch(tmp_path, "test/Normal/1.jpg", "train/glaucoma/1.jpg", "val/normal/2.png"))
     assert (labelling.layout, labelling.columns["split"]) == ("folders", ["test", "train", "val"])
     assert labelling.columns["label"] == ["normal", "glaucoma", "normal"]
     assert str(labelling.tasks[0]) == "label (binary, positive: glaucoma)"

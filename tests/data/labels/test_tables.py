@@ -100,6 +100,8 @@ SAME = {
     "empty rows and columns": text([[], *(["", *row, "", ""] for row in [HEADER, *ROWS]), [""] * 9]),
     "a repeated header": text([HEADER, *ROWS[:3], HEADER, *ROWS[3:]]),
     "a repeated row": text([HEADER, *ROWS, ROWS[0]]),
+    "a note of several lines": text([[*HEADER, "notes"], *([*row, "seen,\na, b, c, d, e, f, g, h"] for row in ROWS)]),
+    "a space after a quotation mark": text().replace("None", '"None" '),
     "R's row names": text([HEADER, *([number, *row] for number, row in enumerate(ROWS, 1))]),
     "stray spaces": text().replace(",", "\u00a0, ").replace("\n", " \u200b\n"),
     "capital headers": text([[title.upper() for title in HEADER], *ROWS]),
@@ -209,6 +211,20 @@ def test_a_repeated_name_is_settled_by_folder_or_split_or_refused(read):
         assert by_path(read(content, photographs), "dr") == {"test/1.jpg": 1, "train/1.jpg": 0}
     with pytest.raises(UserError, match=r"could be any of test/1\.jpg, train/1\.jpg"):
         read("image,dr\n1.jpg,0", photographs)
+
+
+def test_a_row_never_takes_a_photograph_from_another_patients_folder(read):
+    content = "image,dr\nD:\\ann\\left.jpg,0\nD:\\bob\\left.jpg,1\nD:\\cy\\left.jpg,1\nD:\\cy\\right.jpg,1"
+    labelling = read(content, ["ann/left.jpg", "ann/right.jpg", "bob/left.jpg"])
+    assert by_path(labelling, "dr") == {"ann/left.jpg": 0, "ann/right.jpg": None, "bob/left.jpg": 1}
+    assert [problem.problem for problem in labelling.problems] == ["no-image"] * 2
+
+
+@pytest.mark.parametrize(
+    ("negative", "positive"), [("-", "+"), ("normal", "glaucoma"), ("No DR", "DR"), ("None", "AMD")]
+)
+def test_the_positive_class_is_the_finding(read, negative, positive):
+    assert read(f"image,x\n007,{positive}\n008,{negative}").tasks[0].classes == (negative, positive)
 
 
 def test_leading_zeros_tell_photographs_apart_but_never_patients(read):

@@ -50,9 +50,13 @@ class Entries:
         if sheet.grid.guessed_encoding and not published:
             self.notes.append(f"{sheet.name} isn't UTF-8. It was read as {sheet.grid.guessed_encoding}.")
         scoped = table_split is not None and table_split in self._split_folders
+        # Folders that match none here are from another computer. Otherwise they count: `ann/left` isn't `bob/left`.
+        folders_count = any(map(self.index.in_its_folder, sheet.cells(image_column)))
         for number, row in sheet.rows:
             cell, place, fields = file_name(row[image_column]), f"{sheet.name}, row {number}", fields_of(row)
             named = self.index.named(cell) if cell else []
+            if folders_count and (in_folder := self.index.in_its_folder(cell)) is not None:
+                named = in_folder or self.index.at_the_top(cell)
             candidates = [path for path in named if self.folder_splits[path] == table_split] if scoped else named
             if len(candidates) > 1:
                 candidates = self.index.best(cell, candidates)

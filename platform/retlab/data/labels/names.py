@@ -69,13 +69,23 @@ def nearest(candidates: Sequence[str], other: str) -> list[str]:
 class PhotographIndex:
     def __init__(self, paths: Sequence[str]) -> None:
         self._by_key: dict[str, list[str]] = defaultdict(list)
+        self._by_folder: dict[tuple[str, str], list[str]] = defaultdict(list)
         for path in paths:
             self._by_key[_key(_parts(path)[-1])].append(path)
+            self._by_folder[_folder_and_key(path)].append(path)
 
     def named(self, cell: str) -> list[str]:
         """Every photograph that a cell could mean, whatever its folders, case, extension and leading zeros."""
         name = _parts(cell)[-1]
         return self._by_key.get(_key(name)) or self._by_key.get(_key(unquote(name))) or []
+
+    def in_its_folder(self, cell: str) -> list[str] | None:
+        """Those of `named(cell)` that lie in a folder of the name that the cell gives. None if it gives none."""
+        folder, key = _folder_and_key(cell)
+        return self._by_folder.get((folder, key), []) if folder else None
+
+    def at_the_top(self, cell: str) -> list[str]:
+        return self._by_folder.get(("", _folder_and_key(cell)[1]), [])
 
     def best(self, cell: str, candidates: Sequence[str]) -> list[str]:
         """Those of `named(cell)` that agree most with the cell: in folders, then in name, then in extension."""
@@ -94,6 +104,11 @@ class PhotographIndex:
 
 def _parts(path: str) -> list[str]:
     return re.split(r"[\\/]+", " ".join(unicodedata.normalize("NFKC", path).split()))
+
+
+def _folder_and_key(path: str) -> tuple[str, str]:
+    *_, folder, name = "", *_parts(path)
+    return folder.strip(".").casefold(), _key(name)
 
 
 def _key(name: str) -> str:

@@ -65,7 +65,8 @@ def read_labels(images: Sequence[str], grids: Sequence[Grid], options: LabelOpti
     for kept in layout.keep:
         result.columns[kept] = entries.values(kept, _numbers_or_text)
     if name == FOLDERS:
-        _add_task(result, *to_task("label", [class_folder(path) for path in result.paths]))
+        folders = Column("label", [class_folder(path) or "" for path in result.paths], result.paths.__getitem__)
+        _add_task(result, *to_task("label", _numbers_or_text(folders)))
     _add_label_columns(result, entries, labels, options, published=name in LAYOUTS and not options.labels)
     entries.notes += [f"A table was passed over. {grid.fault}" for grid in grids if grid.fault]
     if name == PLAIN and not options.tables and (unused := [grid.file.name for grid in grids if grid.rows]):
@@ -176,7 +177,7 @@ def _numbers_or_text(column: Column) -> list[Any]:
     try:
         return [", ".join(value) if isinstance(value, tuple) else value for value in read_values(column)]
     except UserError:
-        return list(column.cells)
+        return [cell or None for cell in column.cells]
 
 
 def _splits(column: Column) -> list[str]:

@@ -133,34 +133,34 @@ def _read_text(file: Location, content: bytes) -> Grid:
     text = text[hint.end() :] if hint else text
     separator = hint[1] if hint else max(SEPARATORS, key=lambda candidate: _regularity(text, candidate))
     _check_cell_count(file, text.count(separator))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-
-    def checked_rows() -> Iterable[list[str]]:
-        line = 0
-        for row in reader:
-            # A quote that never closes swallows the lines below it, separators and all.
-            if reader.line_num > line + 1 and any(_holds_rows(cell, separator, widths) for cell in row):
-                raise UserError(f"{file}, line {line + 1}: a quotation mark isn't closed.")
-            widths[len(row)] += 1
-            line = reader.line_num
-            yield row
-
-    widths: Counter[int] = Counter()
+    _check_quotes(file, text, separator)
     try:
-        return _grid(file, checked_rows(), separator=separator, guessed_encoding=guessed)
+        return _grid(file, _reader(text, separator), separator=separator, guessed_encoding=guessed)
     except csv.Error as error:
-        raise UserError(f"{file}, line {reader.line_num}: {error}. Is a quotation mark not closed?") from error
+        raise UserError(f"Can't read {file}: {error}.") from error
 
 
-def _holds_rows(cell: str, separator: str, widths: Counter[int]) -> bool:
-    usual = widths.most_common(1)[0][0] if widths else 2
-    return usual > 1 and any(line.count(separator) >= usual - 1 for line in cell.splitlines()[1:])
+def _reader(text: str, separator: str, strict: bool = False) -> Any:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _check_quotes(file: Location, text: str, separator: str) -> None:
+    """A quotation mark that never closes would swallow the lines below it. Other stray ones do no harm."""
+    reader = _reader(text, separator, strict=True)
+    while True:
+        start = reader.line_num + 1
+        try:
+            if next(reader, None) is None:
+                return
+        except csv.Error as error:
+            if reader.line_num > start:
+                raise UserError(f"{file}, line {start}: a quotation mark isn't closed.") from error
 
 
 def _regularity(text: str, separator: str) -> tuple[int, int, bool]:
     """How many of the first rows split into the same number of cells, two or more, and into how many."""
     try:
-        rows = list(csv.reader(io.StringIO(text[: 2**16], newline=""), delimiter=separator, skipinitialspace=True))
+        rows = list(_reader(text[: 2**16], separator))
     except csv.Error:
         return 0, 0, False
     widths = Counter(len(row) for row in rows[:SAMPLE_ROWS] if len(row) > 1)

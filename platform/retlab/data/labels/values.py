@@ -20,7 +20,7 @@ NO = ("no", "n", "false", "f", "falsch", "faux", "falso", "nein", "non")
 BOOLEANS = dict.fromkeys(YES, 1) | dict.fromkeys(NO, 0)
 NOT_AVAILABLE = {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "\\n", "?", "-", "--", "–", "—", "."}
 NOT_AVAILABLE |= {"#value!", "#ref!", "#div/0!", "#name?", "#num!"}
-NEGATIVE_CLASS = re.compile(r"(?i)(no|non|not|none|normal|healthy|negative|neg|control|absent|wnl)(?![a-z])")
+NEGATIVE_CLASS = re.compile(r"(?i)(-$|no|non|not|none|normal|healthy|negative|neg|control|absent|wnl)(?![a-z])")
 MAX_ORDINAL_LEVELS = 10
 
 
