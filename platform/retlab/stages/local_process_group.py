@@ -18,11 +18,11 @@ class LocalTorchConfig(TorchConfig):
 
 
 class _FileRendezvous(_TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
         self.folder = tempfile.TemporaryDirectory(prefix="retlab-ranks-")  # a new one after each restart
         worker_group.execute(_join, backend_config.backend, f"file://{self.folder.name}/ranks")
 
-    def on_shutdown(self, worker_group: Any, backend_config: TorchConfig) -> None:
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
         super().on_shutdown(worker_group, backend_config)
         self.folder.cleanup()
 
