@@ -67,8 +67,8 @@ def test_the_uploaded_package_reaches_the_workers_and_the_run_outlives_it(head, 
 
 
 def test_a_job_that_can_never_fit_fails_with_numbers(head):
-    job = head[1]("--", "jobs/pretrain.py", "--set", "train.workers=2")
-    assert "Traceback" not in job.stdout  # Ray's client may exit with 0 before it learns of a quick failure
+    job = head[1]("--", "jobs/pretrain.py", "--set", "train.workers=2", "--out", "runs/too-large")
+    assert job.returncode != 0
     assert "needs 3 CPUs" in job.stdout
     assert "There are 2 CPUs" in job.stdout
 
