@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 SQLITE = "sqlite:///"
+EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}  # not the UI's pages for LLM traces
 FLUSH_SECONDS = 5
 MAX_PARAMETER_LENGTH = 6000
 
@@ -57,7 +58,9 @@ class Tracker:
                 found = self.client.get_experiment_by_name(experiment)
                 artifacts = (database.parent / "mlartifacts").as_uri() if database else None
                 self.experiment_id = (
-                    found.experiment_id if found else self.client.create_experiment(experiment, artifacts)
+                    found.experiment_id
+                    if found
+                    else self.client.create_experiment(experiment, artifacts, EXPERIMENT_TAGS)
                 )
         except Exception as error:  # MLflow passes on its HTTP and database clients' errors
             raise UserError(

@@ -31,6 +31,7 @@ PALETTE = (
     "#8b6d00",
 )  # for any colour vision
 STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+LEGEND_BESIDE: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
 PANEL_INCHES, PANELS_PER_ROW = 3.4, 3
 MIN_PER_BIN = 5
 Fits = Mapping[str, Sequence[Replicate]]  # by encoder
@@ -44,7 +45,7 @@ class Figures:
     def label_efficiency(
         self, metric: str, points: Mapping[str, Sequence[tuple[float, Interval]]], zero_shot: Mapping[str, float]
     ) -> str:
-        with self._panels(1, width=5.2) as (axis,):
+        with self._panels(1, width=6.5) as (axis,):
             for place, (name, curve) in enumerate(points.items()):
                 labels, (values, lows, highs) = np.array([x for x, _ in curve]), np.array([y for _, y in curve]).T
                 labels = labels * 1.03 ** (place - (len(points) - 1) / 2)  # side by side, so that the bars show
@@ -58,7 +59,7 @@ class Figures:
             )
             axis.set_xticks(ticks, list(map(str, ticks)))
             axis.minorticks_off()
-            axis.legend(frameon=False)
+            axis.legend(**LEGEND_BESIDE)
         return self.last
 
     def curves(self, task: Task, fits: Fits) -> str:
@@ -120,7 +121,7 @@ class Figures:
             axis.set(xlabel=metric, title="Prompt sensitivity")
             axis.grid(axis="y", color="#eeeeee")
             axis.invert_yaxis()
-            axis.legend(frameon=False)
+            axis.legend(**LEGEND_BESIDE)
         return self.last
 
     def components(self, task: Task, features: Mapping[str, Features], targets: Floats) -> str:
@@ -141,7 +142,7 @@ class Figures:
             if task.kind in ("regression", "multilabel"):
                 axis.figure.colorbar(dots, label="Number of findings" if task.kind == "multilabel" else task.name)
             elif len(task.classes) <= len(PALETTE):
-                axis.legend(frameon=False, markerscale=2, loc="upper left", bbox_to_anchor=(1, 1))
+                axis.legend(markerscale=2, **LEGEND_BESIDE)
         return self.last
 
     @contextlib.contextmanager

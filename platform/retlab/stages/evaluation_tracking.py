@@ -51,8 +51,9 @@ def track_evaluation(
 
 
 def _metrics(scores: Scores, primary: str) -> dict[str, float]:
-    metrics = {"train_labels": scores.train_labels, "validation_labels": scores.validation_labels}
-    metrics |= dict(zip(("primary", "primary_ci_low", "primary_ci_high"), scores.intervals[primary], strict=True))
+    # The UI's comparison plots the first metric that was logged.
+    metrics = dict(zip(("primary", "primary_ci_low", "primary_ci_high"), scores.intervals[primary], strict=True))
+    metrics |= {"train_labels": scores.train_labels, "validation_labels": scores.validation_labels}
     for name, (value, _, _) in scores.intervals.items():
         if not name.startswith(CALIBRATED) or name.endswith(CHANGED_BY_TEMPERATURE):
             metrics[name.replace(" ", "_")] = value
