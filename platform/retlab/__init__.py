@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from retlab.stages.evaluate import evaluate as evaluate
     from retlab.stages.prepare import prepare as prepare
     from retlab.stages.pretrain import pretrain as pretrain
+    from retlab.stages.tune import tune as tune
     from retlab.tracking import ui as ui
 
 _HOMES = {
@@ -40,6 +41,7 @@ _HOMES = {
     "prepare": "stages.prepare",
     "pretrain": "stages.pretrain",
     "token_scores": "frequency.scores",
+    "tune": "stages.tune",
     "ui": "tracking",
 }
 __all__ = list(_HOMES)

@@ -64,10 +64,11 @@ def prepare(
 @app.command()
 def pretrain(
     recipe: Annotated[
-        str | None,
+        list[str] | None,
         typer.Option(
             metavar="NAME|FILE",
-            help="demo, small, base, paper, paper-aux, mae or a YAML file. Default: small with --data, else demo.",
+            help="demo, small, base, paper, paper-aux, mae or a YAML file. Default: small with --data, else demo. "
+            "Repeat it to layer a file over a recipe.",
         ),
     ] = None,
     data: Data = None,
@@ -115,6 +116,40 @@ def evaluate(
     """Compare encoders on labelled data. The same command again resumes it."""
     options = {"task": task or (), "external": external or (), "protocol": protocol or ()}
     _show(retlab.evaluate(encoder, data, out, overrides=overrides, **options))
+
+
+@app.command()
+def tune(
+    space: Annotated[
+        str,
+        typer.Argument(help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation or data_efficiency."),
+    ],
+    data: Annotated[
+        list[str], typer.Option(metavar="FOLDER", help="Photographs to pre-train on, or with masks. Repeats.")
+    ],
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    labelled: Annotated[
+        list[str] | None,
+        typer.Option("--eval", metavar="FOLDER", help="Labelled data that ranks trials. Default: --data. Repeats."),
+    ] = None,
+    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials in all.")] = None,
+    recipe: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The recipe that trials change.")] = None,
+    dashboard: Annotated[bool, typer.Option("--dashboard", help="Give a local Ray its dashboard.")] = False,
+    overrides: Set = None,
+) -> None:
+    """Search over settings with Ray Tune. The same command again resumes it."""
+    _show(
+        retlab.tune(
+            space,
+            data,
+            out,
+            eval=labelled or (),
+            trials=trials,
+            recipe=recipe,
+            dashboard=dashboard,
+            overrides=overrides,
+        )
+    )
 
 
 @app.command()

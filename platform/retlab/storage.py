@@ -123,8 +123,8 @@ class Location:
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode(errors="backslashreplace"))
 
-    def write_json(self, value: Any) -> None:
-        self.write_text(json.dumps(value, indent=2) + "\n")
+    def write_json(self, value: Any, indent: int | None = 2) -> None:
+        self.write_text(json.dumps(value, indent=indent) + "\n")
 
     def write_table(self, table: pa.Table, **parquet_options: Any) -> None:
         buffer = pa.BufferOutputStream()

@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import urlsplit
 
 from filelock import FileLock
@@ -41,6 +41,27 @@ def shown_uri() -> str:
 def is_on_this_machine() -> bool:
     """A server on loopback may be a tunnel, so only a store that is a file counts."""
     return urlsplit(tracking_uri()).scheme in ("sqlite", "file")
+
+
+def takes_pictures(wanted: bool | None, synthetic: bool) -> bool:
+    """Unless the user has said, pictures of real eyes go only to a store on this machine."""
+    return (is_on_this_machine() or synthetic) if wanted is None else wanted
+
+
+class RunLog(Protocol):
+    id: str
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int = 0) -> None: ...
+
+    def log_file(self, path: str, content: bytes) -> None: ...
+
+
+class RunSource(Protocol):
+    """A `Tracker`, or what passes a run's metrics on to the process that has one."""
+
+    def run(
+        self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str], resume: str | None, /
+    ) -> contextlib.AbstractContextManager[RunLog]: ...
 
 
 class Tracker:
@@ -76,6 +97,20 @@ class Tracker:
     def run(
         self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str], resume: str | None = None
     ) -> Iterator[TrackedRun]:
+        run = self.start(name, parameters, tags, resume)
+        status = "FAILED"
+        try:
+            yield run
+            status = "FINISHED"
+        except (KeyboardInterrupt, SystemExit):
+            status = "KILLED"
+            raise
+        finally:
+            run.end(status)
+
+    def start(
+        self, name: str, parameters: Mapping[str, Any], tags: Mapping[str, str], resume: str | None
+    ) -> TrackedRun:
         """Go on with the run `resume` if this store has it, or else start one."""
         from mlflow.entities import Param
 
@@ -87,17 +122,7 @@ class Tracker:
         else:
             run_id = earlier.info.run_id
             self.client.update_run(run_id, status="RUNNING")
-        run = TrackedRun(self.client, run_id, list(earlier.data.metrics) if earlier else [])
-        status = "FAILED"
-        try:
-            yield run
-            status = "FINISHED"
-        except (KeyboardInterrupt, SystemExit):
-            status = "KILLED"
-            raise
-        finally:
-            run.flush()
-            self.client.set_terminated(run_id, status)
+        return TrackedRun(self.client, run_id, list(earlier.data.metrics) if earlier else [])
 
     def children(self, parent: str) -> dict[str, str]:
         """Run ids by name."""
@@ -150,6 +175,12 @@ class TrackedRun:
             folder, _, name = path.rpartition("/")
             (Path(scratch) / name).write_bytes(content)
             self.client.log_artifact(self.id, str(Path(scratch) / name), folder or None)
+
+    def end(self, status: str, note: str = "") -> None:
+        self.flush()
+        if note:
+            self.client.set_tag(self.id, "retlab.note", note[:MAX_PARAMETER_LENGTH])
+        self.client.set_terminated(self.id, status)
 
     def flush(self) -> None:
         if self._pending:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,21 +25,45 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
-def load_recipe(recipe: PathLike, overrides: Overrides = None) -> PretrainSettings:
-    return resolve(PretrainSettings, overrides, _read_recipe(_find_recipe(recipe)))
+def load_recipe(recipe: Sequence[PathLike] | PathLike, overrides: Overrides = None) -> PretrainSettings:
+    """Of several recipes, each later one adds the settings that it lists itself, without what it extends."""
+    first, *layers = map(_find_recipe, workspace.several(recipe))
+    tree = _extended(_read_recipe(first), first)
+    for layer in map(_read_recipe, layers):
+        tree = _merged(tree, {key: value for key, value in layer.items() if key != "extends"})
+    return resolve(PretrainSettings, overrides, tree)
 
 
 def resolve(schema: type[SectionT], overrides: Overrides, base: Mapping[str, Any] | None = None) -> SectionT:
     """Apply overrides, given as a mapping or as KEY=VALUE strings, and check the result."""
     try:
-        return schema.model_validate(_merged(base or {}, _parse_overrides(overrides)))
+        return schema.model_validate(_merged(base or {}, parse_overrides(overrides)))
     except ValidationError as error:
-        known = list(flatten(schema().model_dump()))
+        known = list(flatten(schema.model_construct().model_dump()))
         raise UserError("\n".join(_explain(problem, known) for problem in error.errors())) from None
 
 
 def to_yaml(settings: Section) -> str:
     return yaml.safe_dump(settings.model_dump(mode="json"), sort_keys=False)
+
+
+def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+    return _merged({}, values)
+
+
+def changes_from_defaults(settings: Section) -> dict[str, Any]:
+    defaults, now = (flatten(one.model_dump(mode="json")) for one in (type(settings)(), settings))
+    return nested({key: value for key, value in now.items() if key not in defaults or defaults[key] != value})
+
+
+def read_yaml(file: Location, kind: str, example: str) -> dict[str, Any]:
+    try:
+        tree = yaml.safe_load(file.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise UserError(f"The {kind} {file} is not valid YAML: {error}") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"The {kind} {file} must hold settings, such as '{example}'.")
+    return tree
 
 
 def _find_recipe(recipe: PathLike, beside: Location | None = None) -> Location:
@@ -52,20 +76,22 @@ def _find_recipe(recipe: PathLike, beside: Location | None = None) -> Location:
     raise UserError(f"There is no recipe '{name}'. Give a YAML file, or one of: {', '.join(recipe_names())}.")
 
 
-def _read_recipe(file: Location, depth: int = 0) -> dict[str, Any]:
+def _read_recipe(file: Location) -> dict[str, Any]:
+    return read_yaml(file, "recipe", "train: {epochs: 10}")
+
+
+def _extended(tree: dict[str, Any], file: Location, depth: int = 0) -> dict[str, Any]:
+    """`extends` names another recipe, or holds one."""
     if depth > 16:
         raise UserError(f"The recipe {file} extends itself.")
-    try:
-        tree = yaml.safe_load(file.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise UserError(f"The recipe {file} is not valid YAML: {error}") from None
-    if not isinstance(tree, dict):
-        raise UserError(f"The recipe {file} must hold settings, such as 'train: {{epochs: 10}}'.")
     parent = tree.pop("extends", None)
-    return _merged(_read_recipe(_find_recipe(str(parent), file.parent), depth + 1) if parent else {}, tree)
+    if parent and not isinstance(parent, dict):
+        file = _find_recipe(str(parent), file.parent)
+        parent = _read_recipe(file)
+    return _merged(_extended(parent, file, depth + 1) if parent else {}, tree)
 
 
-def _parse_overrides(overrides: Overrides) -> dict[str, Any]:
+def parse_overrides(overrides: Overrides) -> dict[str, Any]:
     if overrides is None or isinstance(overrides, Mapping):
         return dict(overrides or {})
     parsed: dict[str, Any] = {}

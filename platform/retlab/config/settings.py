@@ -21,6 +21,8 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 Bound = Literal["donsker-varadhan", "infonce"]
+# Settings under `train` that say how a run is carried out, and don't decide its result.
+OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes", "max_failures"}
 
 
 class Section(BaseModel):
@@ -144,6 +146,8 @@ class TrainSettings(Section):
     """Optimiser steps. Overrides `epochs`."""
     use_held_out: bool = False
     """Also train on photographs of the validation and test splits."""
+    data_fraction: Annotated[float, Field(gt=0, le=1)] = 1
+    """Train on this random share of the photographs. With one seed, a larger share only adds to a smaller one."""
     batch_size: PositiveInt = 768
     """Photographs per step, over all workers."""
     accumulation: PositiveInt = 1
@@ -199,6 +203,4 @@ class PretrainSettings(Section):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result. The others may change when a run is resumed."""
-        operation = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints"}
-        operation |= {"probes", "max_failures"}
-        return self.model_dump(mode="json", exclude={"train": operation, "tracking": True})
+        return self.model_dump(mode="json", exclude={"train": OPERATION, "tracking": True})

@@ -13,12 +13,21 @@ from retlab.data.copies import copy_pairs, equal_key_links, linked
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 
+SUBSET_STREAM = 2**31  # no epoch has this number, so a subset owes nothing to an epoch's order
+
 
 @dataclass(frozen=True)
 class Selection:
     corpus: Corpus
     left_out: dict[str, int]  # by reason
     table: pa.Table  # each chosen photograph's fingerprint and signature, by which an evaluation finds leaks
+
+    def share(self, fraction: float, seed: int) -> Selection:
+        """A random subset. With one seed, a larger one holds every smaller one."""
+        order = np.random.default_rng([seed, SUBSET_STREAM]).permutation(len(self.corpus))
+        kept = np.sort(order[: max(1, round(fraction * len(order)))])
+        left_out = self.left_out | {"by train.data_fraction": len(order) - len(kept)}
+        return Selection(self.corpus.take(kept), left_out, self.table.take(kept))
 
 
 def select_for_pretraining(datasets: Sequence[Dataset], use_held_out: bool = False) -> Selection:

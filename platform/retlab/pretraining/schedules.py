@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from retlab.config.settings import PretrainSettings
 
@@ -18,6 +18,7 @@ class Phase:
 class Schedule:
     settings: PretrainSettings
     steps: int
+    probe_steps: tuple[int, ...] | None = None  # in place of the checkpoints
 
     @property
     def thaw_step(self) -> int:
@@ -35,9 +36,16 @@ class Schedule:
 
     def probes_after(self, steps_done: int) -> bool:
         """At the start, the end, and checkpoints spread between them."""
+        if self.probe_steps is not None:
+            return steps_done in self.probe_steps
         train = self.settings.train
         stride = train.checkpoint_every * math.ceil(self.steps / train.checkpoint_every / train.probes)
         return steps_done % stride == 0 or steps_done == self.steps
+
+    def probing_at(self, share: float | None) -> Schedule:
+        """Probe only at the end, and after this share of the run, but never before HighFreqMI has had a step."""
+        earlier = [] if share is None else [max(math.ceil(share * self.steps), self.hmi_step + 1)]
+        return replace(self, probe_steps=tuple(sorted({*earlier, self.steps})))
 
     def head_lr(self, step: int) -> float:
         optimizer = self.settings.optimizer

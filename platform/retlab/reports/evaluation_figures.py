@@ -16,23 +16,11 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 from retlab.data.tasks import Task
 from retlab.evaluation.probe import Features
 from retlab.evaluation.scoring import Interval, Replicate
+from retlab.reports.figures import LEGEND_BESIDE, PALETTE, PANEL_INCHES, PANELS_PER_ROW, STYLE
 from retlab.reports.pages import data_uri
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import against_the_rest, confidence_bins, is_one_of_many, probabilities
 
-PALETTE = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#555555",
-    "#8b6d00",
-)  # for any colour vision
-STYLE: Any = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-LEGEND_BESIDE: Any = {"frameon": False, "loc": "upper left", "bbox_to_anchor": (1, 1)}
-PANEL_INCHES, PANELS_PER_ROW = 3.4, 3
 MIN_PER_BIN = 5
 Fits = Mapping[str, Sequence[Replicate]]  # by encoder
 

@@ -16,6 +16,7 @@ import ray
 
 import retlab
 from retlab.errors import RetlabError, UserError, first_line
+from retlab.reports.terminal import say
 from retlab.stages.resources import Capacity, NodeType
 
 OBJECT_STORE_BYTES_PER_CPU = 256 * 2**20
@@ -25,6 +26,11 @@ SLOTS_PER_CORE = 2
 
 class Cluster(contextlib.ExitStack):
     """Connects on first need, so that mistakes and finished work cost no start-up. Stops only what it started."""
+
+    def __init__(self, capacity: Capacity | None = None, dashboard: bool = False) -> None:
+        """A Ray worker can't see the machine's GPUs, so it is given its driver's `capacity`."""
+        super().__init__()
+        self._capacity, self._dashboard = capacity, dashboard
 
     def connect(self) -> None:
         if not ray.is_initialized():
@@ -37,6 +43,8 @@ class Cluster(contextlib.ExitStack):
 
     def capacity(self) -> Capacity:
         """What a job can count on, with the nodes that an autoscaler may add."""
+        if self._capacity:
+            return self._capacity
         if not ray.is_initialized() and not os.environ.get("RAY_ADDRESS"):
             return _local_capacity()
         self.connect()
@@ -78,19 +86,24 @@ class Cluster(contextlib.ExitStack):
         constants = ray._private.ray_constants  # this process read that variable when it imported Ray
         self.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
         constants.ENABLE_RAY_CLUSTER = False
-        with _environment(for_ray):
-            ray.init(
+        with environment(for_ray):
+            started = ray.init(
                 address="local",
                 num_cpus=capacity.cpus,
                 num_gpus=capacity.gpus,
                 resources={"retlab_cores": capacity.cores},
                 object_store_memory=_object_store_bytes(capacity.cpus),
-                include_dashboard=False,
+                include_dashboard=self._dashboard,
+                dashboard_host="127.0.0.1",
                 runtime_env={"env_vars": for_workers},
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 _node_ip_address="127.0.0.1",
             )
+        if self._dashboard:
+            token = os.environ.get("RAY_AUTH_TOKEN_PATH", home / "token")  # only this user can enter that home
+            (home / "token").write_text(os.environ.get("RAY_AUTH_TOKEN", ""))
+            say(f"Ray's dashboard is at http://{started.dashboard_url} while this runs. Its token is in {token}")
 
 
 def quieten_ray() -> None:
@@ -123,7 +136,7 @@ def _join(address: str) -> None:
     # Workers get this very package, not whichever version their node has installed.
     package = {"py_modules": [str(Path(retlab.__file__).parent)], "excludes": ["__pycache__"]}
     try:
-        with _environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+        with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
             ray.init(address, runtime_env=package, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(
@@ -151,7 +164,7 @@ def _object_store_bytes(cpus: int) -> int:
 
 
 @contextlib.contextmanager
-def _environment(changes: Mapping[str, str]) -> Iterator[None]:
+def environment(changes: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in changes}
     os.environ.update(changes)
     try:

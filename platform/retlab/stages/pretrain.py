@@ -71,7 +71,7 @@ class PretrainResult:
 
 
 def pretrain(
-    recipe: PathLike | None = None,
+    recipe: Sequence[PathLike] | PathLike | None = None,
     data: Sequence[PathLike] | PathLike = (),
     out: PathLike | None = None,
     *,
@@ -80,8 +80,8 @@ def pretrain(
 ) -> PretrainResult:
     """Pre-train an encoder. The same call again resumes the run, or returns at once if it has finished."""
     sources, labelled = workspace.sources(data), workspace.sources(eval)
-    recipe = recipe or ("small" if sources else "demo")
-    settings = load_recipe(recipe, overrides)
+    recipes = workspace.several(recipe or ("small" if sources else "demo"))
+    settings, recipe = load_recipe(recipes, overrides), recipes[0]
     if not sources and settings.model.pretrained:
         raise UserError(f"The recipe '{recipe}' needs photographs: add --data FOLDER, or try --recipe demo.")
     inputs: dict[str, Any] = {"settings": settings.decisive()}
@@ -105,11 +105,7 @@ def pretrain(
             labelled = labelled or (sources if recipe == "demo" else [])
         opened = {source: open_data(cluster, source, settings.prepare) for source in dict.fromkeys(sources + labelled)}
         datasets = [opened[source] for source in sources]
-        inputs["eval"] = [opened[source].fingerprint for source in labelled]
-        inputs["data"] = {
-            "photographs": sum(len(dataset.manifest) for dataset in datasets),
-            "fingerprint": fingerprint([dataset.fingerprint for dataset in datasets]),
-        }
+        inputs = run_inputs(settings, datasets, [opened[source] for source in labelled])
         existing_record(folder, "run", inputs)
         if session is None:
             say("This run has already finished.")
@@ -121,8 +117,20 @@ def pretrain(
     return PretrainResult(str(folder), **(folder / "summary.json").read_json())
 
 
+def run_inputs(settings: PretrainSettings, datasets: list[Dataset], labelled: list[Dataset]) -> dict[str, Any]:
+    return {
+        "settings": settings.decisive(),
+        "eval": [dataset.fingerprint for dataset in labelled],
+        "data": {
+            "photographs": sum(len(dataset.manifest) for dataset in datasets),
+            "fingerprint": fingerprint([dataset.fingerprint for dataset in datasets]),
+        },
+    }
+
+
 def _select(datasets: list[Dataset], settings: PretrainSettings) -> Selection:
     selection = select_for_pretraining(datasets, settings.train.use_held_out)
+    selection = selection.share(settings.train.data_fraction, settings.seed)
     count = len(selection.corpus)
     if left_out := ", ".join(f"{number} {reason}" for reason, number in selection.left_out.items() if number):
         say(f"Training on {count} photographs. Left out: {left_out}.")

@@ -24,23 +24,30 @@ from retlab.reports.preview import preview_png
 from retlab.reports.terminal import Advance, progress_bar, say
 from retlab.stages.cluster import Cluster
 from retlab.stages.features import Features, features_of
-from retlab.stages.resources import plan_training
+from retlab.stages.resources import TrainingPlan, plan_training
 from retlab.stages.training import TrainingJob, run_training
-from retlab.stages.validation import Validation
+from retlab.stages.validation import MACRO_AUROC, Validation
 from retlab.storage import Location
 
 
 class PretrainingSession:
-    def __init__(self, cluster: Cluster, folder: Location, settings: PretrainSettings) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        folder: Location,
+        settings: PretrainSettings,
+        tracker: tracking.RunSource | None = None,
+        resources: TrainingPlan | None = None,
+    ) -> None:
         """Refuses what can be refused before any data is read: resources, weights and the tracking store."""
         self.cluster, self.folder, self.settings = cluster, folder, settings
-        self.resources = plan_training(settings.train, cluster.capacity())
+        self.resources = resources or plan_training(settings.train, cluster.capacity())
         self.resuming = (folder / "start/config.json").is_file()
         self.start: Any = load_encoder(folder / "start") if self.resuming else starting_encoder(settings)
         self.aux_encoder = self.start
         if settings.loss.aux_weight and settings.loss.aux_encoder != "start":
             self.aux_encoder = load_encoder(settings.loss.aux_encoder)
-        self.tracker = tracking.Tracker(settings.tracking.experiment)
+        self.tracker: tracking.RunSource = tracker or tracking.Tracker(settings.tracking.experiment)
         self.validation: Validation | None = None
         self.summary: dict[str, Any] = {}
 
@@ -48,10 +55,19 @@ class PretrainingSession:
         self.validation = Validation(datasets, self.settings) if datasets else None
 
     def run(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
+        self.train(record, datasets, selection, self.schedule_for(selection))
+        if self.validation:
+            self.summary["validation"] = self.validation.judge(self.cluster, self.folder)
+        self.finish(record)
+
+    def schedule_for(self, selection: Selection) -> Schedule:
+        train = self.settings.train
+        return Schedule(self.settings, train.steps or train.epochs * (len(selection.corpus) // train.batch_size))
+
+    def train(self, record: Record, datasets: list[Dataset], selection: Selection, schedule: Schedule) -> None:
         validation = self.validation
         settings, train, corpus = self.settings, self.settings.train, selection.corpus
         plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
-        schedule = Schedule(settings, train.steps or train.epochs * plan.steps_per_epoch)
         self._write_inputs(record, datasets, selection)
         self.summary = {
             "steps": schedule.steps,
@@ -77,8 +93,8 @@ class PretrainingSession:
             with progress_bar("Pre-training", schedule.steps) as advance:
                 local = self.cluster.capacity().local_cores is not None
                 run_training(job, lambda event: self._handle(event, tracked, advance), local)
-        if validation:
-            self.summary["validation"] = validation.judge(self.cluster, self.folder)
+
+    def finish(self, record: Record) -> None:
         (self.folder / "summary.json").write_json(self.summary)
         record.complete = True
         record.write(self.folder)
@@ -107,7 +123,7 @@ class PretrainingSession:
         features[used] = found
         return features
 
-    def _handle(self, event: Event, tracked: tracking.TrackedRun, advance: Advance) -> None:
+    def _handle(self, event: Event, tracked: tracking.RunLog, advance: Advance) -> None:
         match event:
             case Started(steps_done, precision):
                 verb = f"Resuming after step {steps_done}" if steps_done else "Starting"
@@ -122,14 +138,13 @@ class PretrainingSession:
             case Preview():
                 picture = preview_png(event, self.summary["synthetic"])
                 (self.folder / "preview.png").write_bytes(picture)
-                wanted = self.settings.tracking.pictures
-                if wanted or (wanted is None and (tracking.is_on_this_machine() or self.summary["synthetic"])):
+                if tracking.takes_pictures(self.settings.tracking.pictures, self.summary["synthetic"]):
                     tracked.log_file(f"pictures/step-{event.step:09d}.png", picture)
             case Embedded(step, features, weights) if self.validation:
                 metrics = self.validation.probe(features, weights)
                 tracked.log_metrics(metrics, step)
-                if "validation/macro_auroc" in metrics:
-                    say(f"Step {step}: validation AUROC {metrics['validation/macro_auroc']:.3f}")
+                if MACRO_AUROC in metrics:
+                    say(f"Step {step}: validation AUROC {metrics[MACRO_AUROC]:.3f}")
             case Finished(progress, precision):
                 images = progress.timed_steps * self.settings.train.batch_size
                 self.summary["images_per_second"] = images / progress.timed_seconds

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from retlab.config.settings import Device, TrainSettings
 from retlab.errors import UserError
 
 DATA_TASKS_PER_GPU = 12
+LEAST_DATA_TASKS_PER_GPU = 4  # for each of several trials; with fewer, running fewer trials is no slower
+CPUS_PER_TRIAL_WORKER = 4
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,21 @@ def plan_training(train: TrainSettings, capacity: Capacity) -> TrainingPlan:
         )
     wanted = DATA_TASKS_PER_GPU if use_gpu else 1 + cpus // 4
     return TrainingPlan(workers, use_gpu, cpus, max(1, min(wanted, min(spare, capacity.cores) // workers)))
+
+
+def plan_trials(train: TrainSettings, capacity: Capacity, most: int) -> tuple[int, TrainingPlan]:
+    """How many trials of a search run at once, and the plan of each. Together they leave Ray Data its CPUs."""
+    alone = plan_training(train.model_copy(update={"workers": train.workers or 1}), capacity)
+    workers = alone.workers
+    cpus = train.cpus_per_worker or min(alone.cpus_per_worker, CPUS_PER_TRIAL_WORKER)
+    least = LEAST_DATA_TASKS_PER_GPU if alone.use_gpu else 1
+    placed = capacity.room_for(cpus, int(alone.use_gpu)) // workers
+    fed = capacity.cpus // (workers * (cpus + least))
+    at_once = min(most, placed, fed, capacity.cores // (workers * cpus))
+    if at_once <= 1:
+        return 1, alone
+    data_tasks = min(alone.data_tasks, capacity.cpus // (at_once * workers) - cpus)
+    return at_once, replace(alone, cpus_per_worker=cpus, data_tasks=data_tasks)
 
 
 def _cpus_per_cpu_worker(workers: int, capacity: Capacity) -> int:

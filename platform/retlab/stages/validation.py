@@ -24,22 +24,34 @@ from retlab.stages.features import Features, remember_features
 from retlab.stats.metrics import PRIMARY, measure
 from retlab.storage import Location
 
+MACRO_AUROC = "validation/macro_auroc"
+
 
 class Validation:
-    def __init__(self, datasets: Sequence[Dataset], settings: PretrainSettings) -> None:
+    def __init__(self, datasets: Sequence[Dataset], settings: PretrainSettings, tasks: Sequence[str] = ()) -> None:
         changes = {
             "seed": settings.seed,
             "splits.score_on": "validation",
             "features": {"device": settings.train.device, "precision": settings.train.precision},
             "tracking.experiment": settings.tracking.experiment,
         }
-        self.plan = make_plan(datasets, (), (), resolve(EvaluateSettings, changes))
+        self.plan = make_plan(datasets, (), tasks, resolve(EvaluateSettings, changes))
         self.corpus = needed_photographs(self.plan)
+
+    def describe(self) -> str:
+        return "; ".join(
+            f"{question.dataset}, {question.task.name} ({len(question.splits.folds[0].test)} validation photographs)"
+            for question in self.plan.questions
+        )
 
     def probe(self, features: Features, weights: str) -> dict[str, float]:
         """Metrics for MLflow. The features are cached under the weights' fingerprint, for the final comparison."""
         remember_features(weights, self.plan.settings.features.precision, self.corpus.fingerprint.tolist(), features)
-        spread, aurocs = by_dataset(self.plan, features), []
+        return self.measure(features)
+
+    def measure(self, features: Features) -> dict[str, float]:
+        spread = by_dataset(self.plan, features)
+        defined: dict[str, list[float]] = {"auroc": [], "auprc": []}
         metrics: dict[str, float] = {}
         for question in self.plan.questions:
             kind, name = question.task.kind, question.dataset
@@ -49,8 +61,9 @@ class Validation:
             metrics |= {
                 f"{key}/{metric}": float(found[metric][0]) for metric in {PRIMARY[kind], "auroc"} & found.keys()
             }
-            aurocs += [value for value in found.get("auroc", ()) if not math.isnan(value)]
-        return metrics | ({"validation/macro_auroc": float(np.mean(aurocs))} if aurocs else {})
+            for metric, values in defined.items():
+                values += [value for value in found.get(metric, ()) if not math.isnan(value)]
+        return metrics | {f"validation/macro_{name}": float(np.mean(one)) for name, one in defined.items() if one}
 
     def judge(self, cluster: Cluster, run: Location) -> dict[str, Any]:
         """`verdict` is `better`, `worse` or `unclear`. A clear loss on any task makes it `worse`."""

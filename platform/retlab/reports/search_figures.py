@@ -1,0 +1,173 @@
+"""A search's figures. A dashed line is always the starting encoder, or the recipe's own filter."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from retlab.config.search import Range
+from retlab.reports.figures import LEGEND_BESIDE, colour, drawn
+from retlab.search.journal import Trial
+from retlab.search.ranking import Candidate, is_number
+from retlab.search.space import Space
+
+WEIGHTS = ["loss.hmi_weight", "loss.aux_weight"]
+SYMBOLS = dict(zip(WEIGHTS, ("λ hmi", "λ aux"), strict=True))
+MANY_TRIALS = 300
+
+
+def shown(value: Any) -> str:
+    return f"{value:.4g}" if is_number(value) else "unset" if value is None else str(value)
+
+
+@dataclass(frozen=True)
+class SearchFigures:
+    space: Space
+    candidates: Sequence[Candidate]
+    label: str  # of the score
+    reference: float
+    reference_name: str
+
+    def sensitivity(self) -> str:
+        keys = self.space.keys
+
+        def draw(axes: list[Any]) -> None:
+            for axis, key in zip(axes, keys, strict=True):
+                self._against(axis, key, None, self.reference)
+                axis.set(ylabel=self.label)
+
+        return drawn(draw, len(keys), *((2, (5.4, 3.8)) if len(keys) < 3 or self.space.rows else (3, (3.6, 2.9))))
+
+    def by_task(self, start: Mapping[str, float]) -> str:
+        """For a space of one setting. `start` has the starting encoder's value of each metric to draw."""
+
+        def draw(axes: list[Any]) -> None:
+            for axis, (metric, value) in zip(axes, start.items(), strict=True):
+                self._against(axis, self.space.keys[0], metric, value)
+                axis.set(title=", ".join(metric.split("/")[1:-1]), ylabel="Validation AUROC")
+
+        return drawn(draw, len(start), size=(3.6, 3.2))
+
+    def heat_map(self, across: str, up: str) -> str:
+        return drawn(
+            lambda axes: (self._cells if self.space.rows else self._dots)(axes[0], across, up), size=(6.4, 4.4)
+        )
+
+    def history(self, trials: Sequence[Trial]) -> str:
+        def draw(axes: list[Any]) -> None:
+            numbers, scores = np.array([(t.number, t.score) for t in trials if t.score is not None]).T
+            axes[0].scatter(numbers, scores, color=colour(0), label="finished", **_dots(len(scores)))
+            axes[0].step(numbers, np.maximum.accumulate(scores), where="post", color=colour(1), label="best so far")
+            for state, marker in (("stopped", "v"), ("failed", "x")):
+                if lost := [trial.number for trial in trials if trial.state == state]:
+                    floor = axes[0].get_xaxis_transform()
+                    axes[0].plot(lost, [0.02] * len(lost), marker, color=colour(6), transform=floor, label=state)
+            self._reference(axes[0], self.reference)
+            axes[0].set(xlabel="Trial", ylabel=self.label)
+            axes[0].xaxis.set_major_locator(MaxNLocator(integer=True))
+            axes[0].legend(**LEGEND_BESIDE)
+
+        return drawn(draw, size=(8, 3.4))
+
+    def importance(self, shares: Mapping[str, float]) -> str:
+        def draw(axes: list[Any]) -> None:
+            keys = sorted(shares, key=shares.__getitem__)
+            axes[0].bar_label(
+                axes[0].barh(keys, [shares[key] for key in keys], color=colour(0)), fmt="{:.0%}", padding=3
+            )
+            axes[0].set(xlabel="Share of importance", xlim=(0, 1.1))
+
+        return drawn(draw, size=(6, 0.8 + 0.3 * len(shares)))
+
+    def _against(self, axis: Any, key: str, metric: str | None, reference: float) -> None:
+        def scores(candidate: Candidate) -> list[float]:
+            return [t.metrics.get(metric, np.nan) for t in candidate.trials] if metric else candidate.scores
+
+        place = self._scale(axis, "x", key)
+        if self.space.rows:
+            for index, (others, line) in enumerate(self._lines(key).items()):
+                line.sort(key=lambda candidate: place(candidate.values[key]))
+                xs, ys = [place(candidate.values[key]) for candidate in line], [scores(candidate) for candidate in line]
+                axis.plot(xs, list(map(np.mean, ys)), "o-", color=colour(index), markersize=4, label=others or "mean")
+                axis.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=colour(index), alpha=0.15, lw=0)
+        else:
+            points = np.array([(place(c.values[key]), score) for c in self.candidates for score in scores(c)])
+            best = self.candidates[0]
+            axis.scatter(*points.T, color=colour(0), **_dots(len(points)))
+            axis.plot(place(best.values[key]), np.mean(scores(best)), "*", color=colour(1), markersize=11, label="best")
+        self._reference(axis, reference)
+        axis.legend(frameon=False, fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1.08 if metric else 1), ncols=2)
+
+    def _lines(self, key: str) -> dict[str, list[Candidate]]:
+        """Candidates that differ in this setting alone, by their other values. Lone ones count only if all are."""
+        lines = defaultdict(list)
+        for candidate in self.candidates:
+            others = (f"{SYMBOLS.get(k, k)} = {shown(value)}" for k, value in candidate.values.items() if k != key)
+            lines[", ".join(others)].append(candidate)
+        return {others: line for others, line in sorted(lines.items()) if len(line) > 1} or lines
+
+    def _cells(self, axis: Any, across: str, up: str) -> None:
+        """The best candidate of each cell, coloured by its distance from the reference."""
+        columns, rows = self._levels(across), self._levels(up)
+        cells = {(rows.index(c.values[up]), columns.index(c.values[across])): c for c in reversed(self.candidates)}
+        means = np.full((len(rows), len(columns)), np.nan)
+        reach = max(1e-6, *(abs(candidate.mean - self.reference) for candidate in cells.values()))
+        for (row, column), candidate in cells.items():
+            means[row, column] = candidate.mean
+            spread = "" if candidate.sd is None else f"\n± {candidate.sd:.3f}"
+            ink = "white" if abs(candidate.mean - self.reference) > 0.6 * reach else "black"
+            axis.text(column, row, f"{candidate.mean:.3f}{spread}", ha="center", va="center", color=ink)
+        limits = {"vmin": self.reference - reach, "vmax": self.reference + reach}
+        image = axis.imshow(means, "RdBu", origin="lower", aspect="auto", **limits)
+        axis.set_xticks(range(len(columns)), list(map(shown, columns)))
+        axis.set_yticks(range(len(rows)), list(map(shown, rows)))
+        axis.set(xlabel=_title(across), ylabel=_title(up), facecolor="#d9d9d9")
+        self._reference(axis.figure.colorbar(image, label=self.label).ax, self.reference)
+
+    def _dots(self, axis: Any, across: str, up: str) -> None:
+        x, y = self._scale(axis, "x", across), self._scale(axis, "y", up)
+        points = np.array([(x(c.values[across]), y(c.values[up]), c.mean) for c in reversed(self.candidates)])
+        size = 8 if len(points) > MANY_TRIALS else 60
+        dots = axis.scatter(*points.T[:2], size, points[:, 2], cmap="viridis", linewidths=0)
+        bar = axis.figure.colorbar(dots, label=self.label).ax
+        if points[:, 2].min() <= self.reference <= points[:, 2].max():
+            self._reference(bar, self.reference)
+
+    def _scale(self, axis: Any, side: str, key: str) -> Any:
+        """Set up the x or y axis for a setting, and return the function from its values to their places."""
+        line, bounds = getattr(axis, f"{side}axis"), self.space.ranges.get(key)
+        axis.set(**{f"{side}label": _title(key)})
+        if not isinstance(bounds, Range):  # evenly spaced, so that zero has a place beside powers of ten
+            levels = self._levels(key)
+            line.set_ticks(range(len(levels)), list(map(shown, levels)))
+            return levels.index
+        if bounds.log:
+            axis.set(**{f"{side}scale": "log"})
+            line.set_major_formatter(FuncFormatter(lambda value, _: shown(float(value))))
+            ends = bounds.high / bounds.low < 30
+            line.set_minor_formatter(NullFormatter())
+            if ends:
+                line.set_ticks([float(f"{value:.1g}") for value in np.geomspace(bounds.low, bounds.high, 4)])
+        elif self.space.is_whole(key):
+            line.set_major_locator(MaxNLocator(integer=True))
+        return float
+
+    def _levels(self, key: str) -> list[Any]:
+        values = {candidate.values[key] for candidate in self.candidates}
+        return sorted(values, key=lambda value: (0, value, "") if is_number(value) else (1, 0, str(value)))
+
+    def _reference(self, axis: Any, value: float) -> None:
+        axis.axhline(value, color="black", linestyle="--", linewidth=1, label=self.reference_name)
+
+
+def _title(key: str) -> str:
+    return f"{SYMBOLS[key]} ({key})" if key in SYMBOLS else key
+
+
+def _dots(count: int) -> dict[str, float]:
+    return {"s": 4, "alpha": 0.3, "linewidths": 0} if count > MANY_TRIALS else {"s": 18}

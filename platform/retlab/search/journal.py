@@ -1,0 +1,45 @@
+"""Every trial of a search, saved as it starts and as it ends. A search resumes from this alone."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from retlab.storage import Location
+
+TRIALS_PER_FILE = 50
+State = Literal["running", "finished", "stopped", "failed"]
+
+
+@dataclass
+class Trial:
+    number: int
+    values: dict[str, Any]
+    seed: int
+    state: State = "running"
+    score: float | None = None  # of a finished trial
+    midway: float | None = None  # the score on which early stopping judges it
+    metrics: dict[str, float] = field(default_factory=dict)
+    seconds: float = 0
+    ended: float | None = None  # Unix time
+    note: str = ""
+    mlflow_run_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        return f"trial-{self.number:05d}"
+
+
+class Journal:
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        files = [entry.path for entry in folder.files() if entry.path.endswith(".json")]
+        self.trials = [Trial(**stored) for name in files for stored in (folder / name).read_json()]
+
+    def save(self, trial: Trial) -> None:
+        """A new trial takes the next number."""
+        if trial.number == len(self.trials):
+            self.trials.append(trial)
+        first = trial.number - trial.number % TRIALS_PER_FILE
+        together = self.trials[first : first + TRIALS_PER_FILE]
+        (self.folder / f"{first:09d}.json").write_json([vars(one) for one in together], indent=None)

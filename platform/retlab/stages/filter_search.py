@@ -1,0 +1,60 @@
+"""Trials that score the high-frequency filter against masks. Each takes a fraction of a second, on a reused actor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from ray import tune
+
+from retlab.data.dataset import Dataset
+from retlab.evaluation.plan import distinct_names
+from retlab.pretraining.run import patch_size_of, starting_encoder
+from retlab.reports.filter_report import filter_findings
+from retlab.reports.search_report import Findings
+from retlab.reports.terminal import say
+from retlab.search.dice import Masked, read_masked, search_metrics
+from retlab.search.ranking import Candidate
+from retlab.search.space import Space
+from retlab.stages.cluster import Cluster
+from retlab.stages.search_loop import Trainable
+from retlab.stages.search_progress import Report
+
+
+class FilterSearch:
+    metric = "dice"
+
+    def __init__(self, cluster: Cluster, space: Space, datasets: Sequence[Dataset]) -> None:
+        self.cluster, self.space = cluster, space
+        patch_size = patch_size_of(starting_encoder(space.settings({"model.pretrained": False})))
+        self.sets = {
+            name: read_masked(dataset, space.base.model.image_size, patch_size, space.options, space.base.seed)
+            for name, dataset in zip(distinct_names([dataset.name for dataset in datasets]), datasets, strict=True)
+        }
+        for name, found in self.sets.items():
+            empty = f" Left out: {found.empty_masks} with an empty mask." if found.empty_masks else ""
+            counts = len(found.searched.patients), len(found.held_out.patients)
+            say(f"{name}: searching on {counts[0]} photographs, with {counts[1]} of other patients held out.{empty}")
+
+    def trainable(self) -> Trainable:
+        capacity = self.cluster.capacity()
+        code = tune.with_parameters(_Trial, space=self.space, sets=[found.searched for found in self.sets.values()])
+        at_once = min(capacity.cores, self.space.options.concurrency)
+        return Trainable(tune.with_resources(code, {"CPU": 1}), at_once, reuse_actors=True, max_failures=1)
+
+    def findings(self, best: Candidate) -> Findings:
+        return filter_findings(self.space, self.sets, best)
+
+
+class _Trial(tune.Trainable):
+    def setup(self, config: dict[str, Any], space: Space, sets: list[Masked]) -> None:  # type: ignore[override]
+        torch.set_num_threads(1)
+        self.space, self.sets = space, sets
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        return True
+
+    def step(self) -> dict[str, Any]:
+        settings = self.space.settings(self.config["trial"].values).frequency
+        return {"report": Report(search_metrics(self.sets, settings, self.space.options.dice_level), end="finished")}

@@ -1,0 +1,130 @@
+"""The driver's side of a search. It alone writes the journal, MLflow and TensorBoard, as trials start, report and end."""
+
+from __future__ import annotations
+
+import copy
+import math
+import time
+from dataclasses import dataclass, field
+
+from retlab.reports.tensorboard import TrialBoard
+from retlab.reports.terminal import Advance, warn
+from retlab.search.journal import Journal, State, Trial
+from retlab.search.proposals import Proposer, is_behind
+from retlab.search.space import Space
+from retlab.storage import Location
+from retlab.tracking import TrackedRun, Tracker
+
+MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+FAILURES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Report:
+    """From a trial to the driver."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    step: int = 0
+    midway: bool = False  # early stopping may judge these metrics
+    end: State | None = None
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class _Live:
+    run: TrackedRun
+    board: TrialBoard
+    began: float
+
+
+class SearchProgress:
+    def __init__(
+        self,
+        space: Space,
+        metric: str,
+        journal: Journal,
+        folder: Location,
+        tracker: Tracker,
+        parent: TrackedRun,
+        advance: Advance,
+    ) -> None:
+        self.space, self.metric, self.journal, self.folder = space, metric, journal, folder
+        self.tracker, self.parent, self.advance = tracker, parent, advance
+        self.proposer = Proposer(space, journal.trials)
+        self.waiting = [trial for trial in journal.trials if trial.state == "running"]  # cut off by an earlier stop
+        self.live: dict[int, _Live] = {}
+        self.ended, self.failures = len(journal.trials) - len(self.waiting), 0
+        self.best = max((trial.score for trial in journal.trials if trial.score is not None), default=-math.inf)
+        advance(self.ended, "")
+
+    @property
+    def remaining(self) -> int:
+        return len(self.waiting) + max(0, self.space.trials - len(self.journal.trials))
+
+    def begin(self) -> Trial:
+        trial = self.waiting.pop(0) if self.waiting else self.proposer.next()
+        parameters = trial.values | {"seed": trial.seed}
+        tags = {"retlab.kind": "trial", "mlflow.parentRunId": self.parent.id}
+        run = self.tracker.start(trial.name, parameters | {"trial": trial.number}, tags, trial.mlflow_run_id)
+        trial.mlflow_run_id = run.id
+        self.journal.save(trial)
+        board = TrialBoard(self.folder / f"tensorboard/{trial.name}", parameters, self.metric)
+        self.live[trial.number] = _Live(run, board, time.time())
+        return copy.deepcopy(trial)
+
+    def observe(self, number: int, report: Report) -> bool:
+        """Whether the trial goes on."""
+        if number not in self.live:
+            return False
+        trial, live = self.journal.trials[number], self.live[number]
+        trial.metrics |= {name: value for name, value in report.metrics.items() if math.isfinite(value)}
+        live.run.log_metrics(report.metrics, report.step)
+        live.board.log(report.metrics, report.step)
+        if report.midway and trial.midway is None:
+            trial.midway = report.metrics.get(self.metric)
+            self.journal.save(trial)
+            if is_behind(trial, self.journal.trials):
+                self._end(trial, "stopped", f"Below the median of the other trials at step {report.step}.")
+        elif report.end:
+            self._end(trial, report.end, report.note)
+        elif report.step:
+            self.advance(self.ended, f"{trial.name}, step {report.step}")
+        return trial.state == "running"
+
+    def close(self) -> None:
+        """The journal keeps interrupted trials as running, so they are the first to resume."""
+        for trial in self.journal.trials:
+            if trial.state == "stopped":
+                self._free_disk(trial)
+        for live in self.live.values():
+            live.run.end("KILLED")
+            live.board.close()
+
+    def _free_disk(self, trial: Trial) -> None:
+        for only_for_resuming in (
+            ("checkpoints", "start", "ray-train") if self.space.options.objective == "auroc" else ()
+        ):
+            (self.folder / f"trials/{trial.name}/{only_for_resuming}").remove()
+
+    def _end(self, trial: Trial, state: State, note: str) -> None:
+        live = self.live.pop(trial.number)
+        if state == "finished" and self.metric not in trial.metrics:
+            state, note = "failed", f"{self.metric} is undefined."
+        trial.state, trial.note, trial.ended = state, note, time.time()
+        trial.seconds = trial.ended - live.began
+        if state == "finished":
+            trial.score = trial.metrics[self.metric]
+            if trial.score > self.best:
+                self.best = trial.score
+                self.parent.log_metrics({"best_so_far": self.best}, self.ended)
+        elif state == "failed" and (failures := self.failures + 1) <= FAILURES_SHOWN:
+            self.failures = failures
+            warn(f"{trial.name} failed, and the search goes on. {note}")
+        live.run.end(MLFLOW_STATUS[state], note)
+        live.board.close(succeeded=state == "finished")
+        self.journal.save(trial)
+        self.proposer.tell(trial)
+        if state != "stopped":  # whose workers may still be writing
+            self._free_disk(trial)
+        self.ended += 1
+        self.advance(self.ended, f"best {self.best:.4f}" if math.isfinite(self.best) else "")
