@@ -14,6 +14,7 @@ from retlab.config.settings import FrequencySettings
 from retlab.errors import UserError
 
 REFERENCE_SIZE = 224  # the sigmas and the radius are stated at this size
+NEGLIGIBLE = 1e-9  # products of smaller weights are subnormal floats, on which a CPU is many times slower
 IMAGES_PER_PASS = 4  # their intermediate maps stay in a CPU's cache
 
 
@@ -48,9 +49,9 @@ def high_frequency_map(images: Tensor, settings: FrequencySettings) -> Tensor:
     red, green, blue = (channel.float() for channel in images.unbind(-1))
 
     grey = red + green + blue  # equation 8, up to a factor that the threshold cancels
-    inside = grey > settings.fov_threshold * grey.amax((1, 2), keepdim=True)  # equations 9 and 10
+    inside = grey.gt_(settings.fov_threshold * grey.amax((1, 2), keepdim=True))  # equations 9 and 10
     sigma = settings.fov_sigma * scale
-    field = _blur(inside.float(), sigma, int(6 * sigma + 1) // 2).clamp_(0, 1)  # equations 11 and 12
+    field = _blur(inside, sigma, int(6 * sigma + 1) // 2).clamp_(0, 1)  # equations 11 and 12
 
     low, high = green.amin((1, 2), keepdim=True), green.amax((1, 2), keepdim=True)
     green = (green - low) / (high - low).clamp_min(1)  # equation 13; a range of whole numbers is 0 or at least 1
@@ -58,7 +59,7 @@ def high_frequency_map(images: Tensor, settings: FrequencySettings) -> Tensor:
 
     gain = _butterworth(height, width, settings.cutoff, settings.order).to(images.device)
     high_pass: Tensor = torch.fft.irfft2(torch.fft.rfft2(green) * gain, s=(height, width))  # equations 15 to 19
-    return high_pass.abs_() * (field > settings.boundary)  # equations 20 and 21
+    return high_pass.abs_().mul_(field.gt_(settings.boundary))  # equations 20 and 21
 
 
 def _blur(maps: Tensor, sigma: float, radius: int) -> Tensor:
@@ -72,6 +73,7 @@ def _banded_gaussian(size: int, sigma: float, radius: int) -> Tensor:
     offsets = np.subtract.outer(np.arange(size), np.arange(size))
     weights = np.exp(-0.5 * (offsets / sigma) ** 2) * (np.abs(offsets) <= radius)
     weights /= np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2).sum()
+    weights[weights < NEGLIGIBLE] = 0
     return torch.from_numpy(weights).float()
 
 

@@ -33,8 +33,8 @@ def filter_findings(space: Space, sets: Mapping[str, MaskedDataset], best: Candi
         for row in held_out
     ]
     sentences = [
-        f"On {row['patients']} held-out patients of {row['dataset']}, the tuned filter's Dice is {row['tuned']:.3f}, and "
-        f"that of {name} {row['before']:.3f}: a difference of {_interval(row, 'gain')}."
+        f"On {row['patients']} held-out patients of {row['dataset']}, the tuned filter's Dice is {row['tuned']:.3f}, "
+        f"and that of {name} {row['before']:.3f}: a difference of {_interval(row, 'gain')}."
         for row in held_out
         if row["view"] == VIEWS[0]
     ]

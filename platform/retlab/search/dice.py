@@ -1,4 +1,4 @@
-"""How well the high-frequency filter finds vessels or lesions, on photographs and on copies as other cameras take them."""
+"""How well the high-frequency filter finds vessels or lesions, on photographs and on altered copies."""
 
 from __future__ import annotations
 

@@ -30,6 +30,17 @@ class Trial:
         return f"trial-{self.number:05d}"
 
 
+@dataclass(frozen=True)
+class Report:
+    """From a trial to the driver."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    step: int = 0
+    midway: bool = False  # early stopping may judge these metrics
+    end: State | None = None
+    note: str = ""
+
+
 class Journal:
     def __init__(self, folder: Location) -> None:
         self.folder = folder

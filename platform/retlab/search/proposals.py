@@ -15,7 +15,7 @@ from retlab.search.journal import Trial
 from retlab.search.space import Space, Values
 
 # TPE's cost grows with its history. So it remembers the best and the latest trials, chosen again now and then.
-BEST_REMEMBERED, LATEST_REMEMBERED, FORGET_EVERY = 50, 300, 100
+BEST_REMEMBERED, LATEST_REMEMBERED, FORGET_EVERY = 50, 200, 100
 RIVALS_BEFORE_STOPPING = 4
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-import torch
 from ray import tune
 
 from retlab.data.dataset import Dataset
@@ -14,12 +12,12 @@ from retlab.pretraining.run import patch_size_of, starting_encoder
 from retlab.reports.filter_report import filter_findings
 from retlab.reports.search_report import Findings
 from retlab.reports.terminal import say
-from retlab.search.dice import Masked, read_masked, search_metrics
+from retlab.search.dice import read_masked
 from retlab.search.ranking import Candidate
 from retlab.search.space import Space
 from retlab.stages.cluster import Cluster
+from retlab.stages.filter_trial import FilterTrial
 from retlab.stages.search_loop import Trainable
-from retlab.stages.search_progress import Report
 
 
 class FilterSearch:
@@ -39,22 +37,11 @@ class FilterSearch:
 
     def trainable(self) -> Trainable:
         capacity = self.cluster.capacity()
-        code = tune.with_parameters(_Trial, space=self.space, sets=[found.searched for found in self.sets.values()])
+        code = tune.with_parameters(
+            FilterTrial, space=self.space, sets=[found.searched for found in self.sets.values()]
+        )
         at_once = min(capacity.cores, self.space.options.concurrency)
         return Trainable(tune.with_resources(code, {"CPU": 1}), at_once, reuse_actors=True, max_failures=1)
 
     def findings(self, best: Candidate) -> Findings:
         return filter_findings(self.space, self.sets, best)
-
-
-class _Trial(tune.Trainable):
-    def setup(self, config: dict[str, Any], space: Space, sets: list[Masked]) -> None:  # type: ignore[override]
-        torch.set_num_threads(1)
-        self.space, self.sets = space, sets
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        return True
-
-    def step(self) -> dict[str, Any]:
-        settings = self.space.settings(self.config["trial"].values).frequency
-        return {"report": Report(search_metrics(self.sets, settings, self.space.options.dice_level), end="finished")}

@@ -12,15 +12,17 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from retlab.errors import first_line
+from retlab.search.journal import Report
 from retlab.stages.cluster import environment
-from retlab.stages.search_progress import Report, SearchProgress
+from retlab.stages.search_progress import SearchProgress
 from retlab.storage import Location
 
-TRIALS_PER_ROUND = 500  # Tune keeps every trial of a run in memory, and visits them all at each of its steps
+TRIALS_PER_ROUND = 2000  # Tune keeps every trial of a run in memory, and visits them all at each of its steps
 TUNE_ENVIRONMENT = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",  # it would swallow Ctrl-C, and return as if the round had ended
     "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    "RAY_AIR_NEW_OUTPUT": "0",  # the newer output can't be silenced
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 
@@ -55,6 +57,7 @@ def run_trials(trainable: Trainable, progress: SearchProgress, scratch: Location
                 storage_path=storage_path,
                 storage_filesystem=filesystem,
                 failure_config=tune.FailureConfig(max_failures=trainable.max_failures),
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 callbacks=[_Crashes(progress)],
                 verbose=0,
             ),
@@ -86,6 +89,10 @@ class _Proposals(_OnTheDriver, Searcher):
 
 
 class _Reports(_OnTheDriver, FIFOScheduler):
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        """The newest. Tune would give a free actor to one whose own is starting, kill that, and start another."""
+        return next((trial for trial in reversed(tune_controller.get_trials()) if trial.status == trial.PENDING), None)
+
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         report: Report = result["report"]
         return self.CONTINUE if self.progress.observe(trial.config["trial"].number, report) else self.STOP

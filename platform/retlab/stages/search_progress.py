@@ -1,15 +1,15 @@
-"""The driver's side of a search. It alone writes the journal, MLflow and TensorBoard, as trials start, report and end."""
+"""The driver's side of a search. It alone writes the journal, MLflow and TensorBoard."""
 
 from __future__ import annotations
 
 import copy
 import math
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from retlab.reports.tensorboard import TrialBoard
 from retlab.reports.terminal import Advance, warn
-from retlab.search.journal import Journal, State, Trial
+from retlab.search.journal import Journal, Report, State, Trial
 from retlab.search.proposals import Proposer, is_behind
 from retlab.search.space import Space
 from retlab.storage import Location
@@ -17,17 +17,6 @@ from retlab.tracking import TrackedRun, Tracker
 
 MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 FAILURES_SHOWN = 10
-
-
-@dataclass(frozen=True)
-class Report:
-    """From a trial to the driver."""
-
-    metrics: dict[str, float] = field(default_factory=dict)
-    step: int = 0
-    midway: bool = False  # early stopping may judge these metrics
-    end: State | None = None
-    note: str = ""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from retlab.pretraining.run import starting_encoder
 from retlab.records import claim
 from retlab.reports.search_report import Findings, training_findings
 from retlab.reports.terminal import say
-from retlab.search.journal import Trial
+from retlab.search.journal import Report, Trial
 from retlab.search.ranking import Candidate
 from retlab.search.space import Space
 from retlab.stages.cluster import Cluster
@@ -28,7 +28,6 @@ from retlab.stages.pretrain import run_inputs
 from retlab.stages.pretraining_session import PretrainingSession
 from retlab.stages.resources import Capacity, TrainingPlan, plan_trials
 from retlab.stages.search_loop import Trainable
-from retlab.stages.search_progress import Report
 from retlab.stages.validation import MACRO_AUROC, Validation
 from retlab.storage import Location
 
