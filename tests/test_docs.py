@@ -4,6 +4,7 @@ import json
 import re
 
 from retlab.config.evaluation import EvaluateSettings
+from retlab.config.search import SearchSettings
 from retlab.config.settings import PretrainSettings, Section
 from support import PROJECT
 
@@ -24,6 +25,7 @@ def current_page():
     sections = {"pretrain": PretrainSettings, "evaluate and embed": EvaluateSettings}
     header = "| Setting | Default | Meaning |\n|---|---|---|\n"
     tables = [f"## {title}\n\n{header}{''.join(rows(schema))}" for title, schema in sections.items()]
+    tables.append(f"## tune\n\n{header}{''.join(rows(SearchSettings, 'search.'))}")
     return PAGE.read_text().split("## pretrain\n")[0] + "\n".join(tables)
 
 

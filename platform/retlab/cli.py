@@ -167,11 +167,12 @@ def encoders() -> None:
 def benchmark(
     recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "small",
     data: Data = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side.")] = 24,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side, or the baseline's trials.")] = 24,
+    work: Annotated[str, typer.Option(metavar="NAME", help="pretrain or filter-search.")] = "pretrain",
     overrides: Set = None,
 ) -> None:
-    """Time pre-training through Ray beside a plain float32 step."""
-    retlab.benchmark(recipe, data or (), steps, overrides=overrides)
+    """Time pre-training beside a plain float32 step, or the filter search beside Tune's defaults."""
+    retlab.benchmark(recipe, data or (), steps, work=work, overrides=overrides)
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """`ray job submit` against a head that `ray start` runs, with token authentication on."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,10 +10,19 @@ import tempfile
 from pathlib import Path
 
 import jsonschema
+import psutil
 import pytest
 import ray
 import yaml
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import retlab
+from retlab import tracking
+from retlab.data.synthetic import synthetic_eye
+from retlab.search.dice import VIEWS
+from retlab.search.journal import Journal
+from retlab.storage import Location
 from support import PROJECT, free_port
 from support.processes import running, wait_until
 
@@ -22,7 +32,7 @@ def head(tmp_path_factory):
     """Yields the head's home, which holds the project, and a function that submits a job."""
     home = tmp_path_factory.mktemp("head")
     (home / "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")  # stops Ray's cloud metadata look-up
-    for part in ("jobs", "platform"):
+    for part in ("jobs", "platform", "tune_spaces"):
         shutil.copytree(PROJECT / part, home / "project" / part, ignore=shutil.ignore_patterns("__pycache__"))
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_AUTH", "RETLAB"))}
     environment |= {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "RAY_USAGE_STATS_ENABLED": "0"}
@@ -64,6 +74,45 @@ def test_the_uploaded_package_reaches_the_workers_and_the_run_outlives_it(head, 
     job = submit("--working-dir", ".", "--", "jobs/pretrain.py", *arguments, cwd=upload)
     assert job.returncode == 0, job.stdout
     assert "optimizer/edited" in json.loads((home / "retlab/runs/uploaded/summary.json").read_text())["last_metrics"]
+
+
+def test_a_search_that_is_killed_halfway_ends_with_the_asked_number_of_trials(head, cluster, tmp_path):
+    for folder in ("photos", "masks"):
+        (tmp_path / folder).mkdir()
+    for seed in range(9):
+        eye = synthetic_eye(seed, 96, lesions=8)
+        eye.image.save(tmp_path / f"photos/{seed}.png")
+        Image.fromarray(eye.lesion_mask & (seed > 0)).save(tmp_path / f"masks/{seed}.png")
+    data, out = retlab.prepare(tmp_path / "photos", tmp_path / "data", masks=tmp_path / "masks").out, tmp_path / "out"
+    home, submit = head
+    command = ["--", "jobs/tune.py", "tune_spaces/filter.yaml", "--data", data, "--out", out, "--trials", 40]
+    command += ["--recipe", "demo"]
+
+    def trials():
+        return Journal(Location.of(out / "journal")).trials
+
+    submit("--no-wait", *command)
+    wait_until(lambda: len(trials()) >= 15, home / "ray.log")
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if str(out) in process.cmdline():
+                process.kill()
+    before = trials()
+    assert len(before) < 40
+
+    job = submit(*command)
+    assert job.returncode == 0, job.stdout
+    assert "40 trials: 40 finished" in job.stdout
+    assert "1 with an empty mask" in job.stdout
+    after = trials()
+    assert all(old == new for old, new in zip(before, after, strict=False) if old.state == "finished")
+    summary = json.loads((out / "summary.json").read_text())
+    assert summary["best_score"] > summary["reference_score"] == pytest.approx(after[0].score)
+    assert [(row["view"], row["patients"]) for row in summary["held_out"]] == [(view, 3) for view in VIEWS]
+    assert len(tracking.Tracker("retlab").children(summary["mlflow_run_id"])) == 40
+    events = EventAccumulator(str(out / "tensorboard/trial-00039")).Reload()
+    assert events.Scalars("dice")[0].value == pytest.approx(after[39].score)
+    assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
 
 
 def test_a_job_that_can_never_fit_fails_with_numbers(head):

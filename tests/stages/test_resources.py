@@ -1,10 +1,10 @@
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from retlab.config.settings import TrainSettings
 from retlab.errors import UserError
-from retlab.stages.resources import Capacity, NodeType, TrainingPlan, plan_training
+from retlab.stages.resources import Capacity, NodeType, TrainingPlan, plan_training, plan_trials
 
 
 def test_two_workers_on_two_cpus_would_starve_ray_data():
@@ -38,3 +38,13 @@ def test_an_accepted_plan_fits_and_leaves_a_cpu_for_data(nodes, workers):
         node = next(node for node in free if node[0] >= plan.cpus_per_worker and node[1] >= plan.use_gpu)
         node[:] = node[0] - plan.cpus_per_worker, node[1] - plan.use_gpu
     assert sum(cpus for cpus, _ in free) >= 1
+
+
+@given(st.integers(3, 64), st.integers(0, 4), st.integers(1, 4), st.integers(1, 2))
+def test_trials_together_leave_each_worker_a_cpu_for_ray_data(cpus, gpus, nodes, workers):
+    capacity = Capacity((NodeType(cpus, gpus, nodes),))
+    assume(not gpus or gpus * nodes >= workers)
+    at_once, plan = plan_trials(TrainSettings(workers=workers), capacity, 8)
+    assert at_once * workers <= capacity.room_for(plan.cpus_per_worker, int(plan.use_gpu))
+    assert at_once == 1 or at_once * workers * (plan.cpus_per_worker + plan.data_tasks) <= capacity.cpus
+    assert plan.data_tasks >= 1

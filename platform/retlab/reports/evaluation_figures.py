@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.figure import Figure
 from sklearn.decomposition import PCA
 from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from retlab.data.tasks import Task
 from retlab.evaluation.probe import Features
 from retlab.evaluation.scoring import Interval, Replicate
-from retlab.reports.figures import LEGEND_BESIDE, PALETTE, PANEL_INCHES, PANELS_PER_ROW, STYLE
-from retlab.reports.pages import data_uri
+from retlab.reports.figures import LEGEND_BESIDE, PALETTE, Drawing
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import against_the_rest, confidence_bins, is_one_of_many, probabilities
 
 MIN_PER_BIN = 5
+WIDE = (7.3, 3.2)
 Fits = Mapping[str, Sequence[Replicate]]  # by encoder
 
 
 class Figures:
     def __init__(self, encoders: Sequence[str]) -> None:
         self.colours = {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(encoders)}
-        self.last = ""
+        self.drawing = Drawing()
 
     def label_efficiency(
         self, metric: str, points: Mapping[str, Sequence[tuple[float, Interval]]], zero_shot: Mapping[str, float]
     ) -> str:
-        with self._panels(1, width=6.5) as (axis,):
+        with self.drawing(size=WIDE) as (axis,):
             for place, (name, curve) in enumerate(points.items()):
                 labels, (values, lows, highs) = np.array([x for x, _ in curve]), np.array([y for _, y in curve]).T
                 labels = labels * 1.03 ** (place - (len(points) - 1) / 2)  # side by side, so that the bars show
@@ -48,12 +44,12 @@ class Figures:
             axis.set_xticks(ticks, list(map(str, ticks)))
             axis.minorticks_off()
             axis.legend(**LEGEND_BESIDE)
-        return self.last
+        return self.drawing.uri
 
     def curves(self, task: Task, fits: Fits) -> str:
         grid = np.linspace(0, 1, 401)
         mean = "" if task.kind == "binary" else ", macro mean"
-        with self._panels(3) as (roc, precision, reliability):
+        with self.drawing(3) as (roc, precision, reliability):
             for name, replicates in fits.items():
                 sides = [side[2:] for r in replicates for side in against_the_rest(task.kind, r.truth, r.logits)]
                 if sides:
@@ -74,11 +70,11 @@ class Figures:
             reliability.set_xlim(1 / max(2, len(task.classes) * is_one_of_many(task.kind)) - 0.02, 1.02)
             if roc.get_legend_handles_labels()[0]:
                 roc.legend(frameon=False, loc="lower right")
-        return self.last
+        return self.drawing.uri
 
     def confusion(self, task: Task, fits: Fits) -> str:
         classes, names = range(len(task.classes)), [name[:18] for name in task.classes]
-        with self._panels(len(fits)) as axes:
+        with self.drawing(len(fits)) as axes:
             for axis, (name, replicates) in zip(axes, fits.items(), strict=True):
                 truth, logits = _pooled(replicates)
                 called = logits.argmax(1) if is_one_of_many(task.kind) else logits[:, 0] > 0
@@ -91,29 +87,29 @@ class Figures:
                 axis.set_xticks(classes, names, rotation=35, ha="right")
                 axis.set_yticks(classes, names)
                 axis.set(xlabel="Predicted", ylabel="True", title=name)
-        return self.last
+        return self.drawing.uri
 
     def regression(self, fits: Fits) -> str:
-        with self._panels(len(fits)) as axes:
+        with self.drawing(len(fits)) as axes:
             for axis, (name, replicates) in zip(axes, fits.items(), strict=True):
                 truth, predicted = _pooled(replicates)
                 axis.scatter(truth, predicted, 8, color=self.colours[name], alpha=0.5, linewidths=0)
                 axis.axline((truth.mean(), truth.mean()), slope=1, color="#bbbbbb", linewidth=0.8)
                 axis.set(xlabel="True", ylabel="Predicted", title=name)
-        return self.last
+        return self.drawing.uri
 
     def prompts(self, metric: str, values: Mapping[str, Mapping[str, float]]) -> str:
-        with self._panels(1, width=6.5) as (axis,):
+        with self.drawing(size=WIDE) as (axis,):
             for name, by_prompt in values.items():
                 axis.plot(list(by_prompt.values()), list(by_prompt), "o", color=self.colours[name], label=name)
             axis.set(xlabel=metric, title="Prompt sensitivity")
             axis.grid(axis="y", color="#eeeeee")
             axis.invert_yaxis()
             axis.legend(**LEGEND_BESIDE)
-        return self.last
+        return self.drawing.uri
 
     def components(self, task: Task, features: Mapping[str, Features], targets: Floats) -> str:
-        with self._panels(len(features)) as axes:
+        with self.drawing(len(features)) as axes:
             for axis, (name, values) in zip(axes, features.items(), strict=True):
                 scaled = (values - values.mean(0)) / values.std(0).clip(1e-8)
                 with np.errstate(invalid="ignore"):  # constant features explain no variance
@@ -131,18 +127,7 @@ class Figures:
                 axis.figure.colorbar(dots, label="Number of findings" if task.kind == "multilabel" else task.name)
             elif len(task.classes) <= len(PALETTE):
                 axis.legend(markerscale=2, **LEGEND_BESIDE)
-        return self.last
-
-    @contextlib.contextmanager
-    def _panels(self, count: int, width: float = PANEL_INCHES) -> Iterator[list[Any]]:
-        """Yields axes, and leaves the finished figure in `self.last`."""
-        rows, columns = -(-count // PANELS_PER_ROW), min(count, PANELS_PER_ROW)
-        with mpl.rc_context(STYLE):
-            figure = Figure((width * columns + 0.8, 3.2 * rows), layout="constrained")
-            yield [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
-            content = io.BytesIO()
-            figure.savefig(content, format="png", dpi=100)
-        self.last = data_uri(content.getvalue(), "png")
+        return self.drawing.uri
 
 
 def _pooled(replicates: Sequence[Replicate]) -> tuple[Floats, Floats]:

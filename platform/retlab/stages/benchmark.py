@@ -15,6 +15,7 @@ from retlab import workspace
 from retlab.config.loading import Overrides, load_recipe, resolve, to_yaml
 from retlab.config.settings import PretrainSettings
 from retlab.data.synthetic import cached_synthetic_photographs
+from retlab.errors import UserError
 from retlab.frequency.scores import top_tokens
 from retlab.pretraining.model import RetMAE
 from retlab.pretraining.reference import plain_step
@@ -23,6 +24,7 @@ from retlab.reports.terminal import say
 from retlab.stages.cluster import Cluster
 from retlab.stages.pretrain import pretrain
 from retlab.stages.resources import plan_training
+from retlab.stages.search_benchmark import SearchBenchmarkResult, benchmark_search
 from retlab.storage import Location, PathLike
 
 
@@ -42,7 +44,19 @@ def benchmark(
     data: Sequence[PathLike] | PathLike = (),
     steps: int = 24,
     *,
+    work: str = "pretrain",
     overrides: Overrides = None,
+) -> BenchmarkResult | SearchBenchmarkResult:
+    """Time `pretrain` or a `filter-search` beside its baseline. For a search, `steps` counts the baseline's trials."""
+    if work == "filter-search":
+        return benchmark_search(workspace.sources(data), steps, overrides)
+    if work != "pretrain":
+        raise UserError(f"There is no benchmark '{work}'. Give --work pretrain or --work filter-search.")
+    return _benchmark_pretraining(recipe, data, steps, overrides)
+
+
+def _benchmark_pretraining(
+    recipe: PathLike, data: Sequence[PathLike] | PathLike, steps: int, overrides: Overrides
 ) -> BenchmarkResult:
     """Every timed step is a full one, with the encoder thawed and the teacher on. Weights are random."""
     every_part_on = {

@@ -24,7 +24,7 @@ class FilterSearch:
     metric = "dice"
 
     def __init__(self, cluster: Cluster, space: Space, datasets: Sequence[Dataset]) -> None:
-        self.cluster, self.space = cluster, space
+        self.space = space
         patch_size = patch_size_of(starting_encoder(space.settings({"model.pretrained": False})))
         self.sets = {
             name: read_masked(dataset, space.base.model.image_size, patch_size, space.options, space.base.seed)
@@ -34,14 +34,12 @@ class FilterSearch:
             empty = f" Left out: {found.empty_masks} with an empty mask." if found.empty_masks else ""
             counts = len(found.searched.patients), len(found.held_out.patients)
             say(f"{name}: searching on {counts[0]} photographs, with {counts[1]} of other patients held out.{empty}")
+        self.searched = [found.searched for found in self.sets.values()]
+        self.at_once = min(cluster.capacity().cores, space.options.concurrency)
 
     def trainable(self) -> Trainable:
-        capacity = self.cluster.capacity()
-        code = tune.with_parameters(
-            FilterTrial, space=self.space, sets=[found.searched for found in self.sets.values()]
-        )
-        at_once = min(capacity.cores, self.space.options.concurrency)
-        return Trainable(tune.with_resources(code, {"CPU": 1}), at_once, reuse_actors=True, max_failures=1)
+        code = tune.with_parameters(FilterTrial, space=self.space, sets=self.searched)
+        return Trainable(tune.with_resources(code, {"CPU": 1}), self.at_once, reuse_actors=True, max_failures=1)
 
     def findings(self, best: Candidate) -> Findings:
         return filter_findings(self.space, self.sets, best)

@@ -53,7 +53,6 @@ class TrainingSearch:
         self, cluster: Cluster, space: Space, datasets: Sequence[Dataset], labelled: Sequence[Dataset], folder: Location
     ) -> None:
         base, capacity = space.base, cluster.capacity()
-        self.cluster = cluster
         self.at_once, resources = plan_trials(base.train, capacity, space.options.concurrency)
         selection = select_for_pretraining(datasets, base.train.use_held_out)
         if len(selection.corpus) < 2:
@@ -75,7 +74,8 @@ class TrainingSearch:
         # A trial's driver mostly waits. It stays on this node, which is never a spot instance, and holds no CPU.
         here = {f"node:{ray.util.get_node_ip_address()}": NODE_SHARE}
         code = tune.with_resources(tune.with_parameters(_trial, shared=self.shared), tune.PlacementGroupFactory([here]))
-        return Trainable(code, self.at_once, max_failures=1)
+        # A stopped trial's workers end with its driver's process, so that process can't then be reused.
+        return Trainable(code, self.at_once, reuse_actors=self.shared.midway is None, max_failures=1)
 
     def findings(self, best: Candidate) -> Findings:
         return training_findings(best, self.start, self.metric, self.shared.validation.describe())
