@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[clip,dev]"
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable ".[clip,onnx,dev]"
 	touch $@
 
 demo: install

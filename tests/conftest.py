@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from support import PROJECT
+from support.clinic import labelled_dataset
 
 settings.register_profile("retlab", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("retlab")
@@ -20,6 +21,7 @@ def scratch_workspace(tmp_path_factory):
         patch.setenv("XDG_CONFIG_HOME", str(home / "config"))
         patch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{home}/mlflow.db")
         patch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+        patch.setenv("ORT_DISABLE_TELEMETRY", "1")
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield home
 
@@ -57,3 +59,13 @@ def dataset(cluster, photographs, tmp_path_factory):
     import retlab
 
     return Path(retlab.prepare(photographs, tmp_path_factory.mktemp("prepared") / "dataset").out)
+
+
+@pytest.fixture(scope="session")
+def clinic(cluster, tmp_path_factory):
+    return labelled_dataset(tmp_path_factory.mktemp("clinic"), 1000, 120, official=True)
+
+
+@pytest.fixture(scope="session")
+def elsewhere(cluster, tmp_path_factory):
+    return labelled_dataset(tmp_path_factory.mktemp("elsewhere"), 2000, 48, official=False)

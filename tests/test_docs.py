@@ -3,7 +3,7 @@
 import json
 import re
 
-from retlab.config.evaluation import EvaluateSettings
+from retlab.config.evaluation import AnalyzeSettings, EvaluateSettings, PredictSettings
 from retlab.config.search import SearchSettings
 from retlab.config.settings import PretrainSettings, Section
 from support import PROJECT
@@ -25,6 +25,8 @@ def current_page():
     sections = {"pretrain": PretrainSettings, "evaluate and embed": EvaluateSettings}
     header = "| Setting | Default | Meaning |\n|---|---|---|\n"
     tables = [f"## {title}\n\n{header}{''.join(rows(schema))}" for title, schema in sections.items()]
+    own = (row for row in rows(AnalyzeSettings) if row.startswith("| `analysis."))
+    tables += [f"## analyze\n\n{header}{''.join(own)}", f"## predict\n\n{header}{''.join(rows(PredictSettings))}"]
     tables.append(f"## tune\n\n{header}{''.join(rows(SearchSettings, 'search.'))}")
     return PAGE.read_text().split("## pretrain\n")[0] + "\n".join(tables)
 

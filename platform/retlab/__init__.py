@@ -19,9 +19,12 @@ if TYPE_CHECKING:
     from retlab.errors import RetlabError as RetlabError
     from retlab.errors import UserError as UserError
     from retlab.frequency.scores import token_scores as token_scores
+    from retlab.stages.analyze import analyze as analyze
     from retlab.stages.benchmark import benchmark as benchmark
     from retlab.stages.embed import embed as embed
     from retlab.stages.evaluate import evaluate as evaluate
+    from retlab.stages.export import export as export
+    from retlab.stages.predict import predict as predict
     from retlab.stages.prepare import prepare as prepare
     from retlab.stages.pretrain import pretrain as pretrain
     from retlab.stages.tune import tune as tune
@@ -33,11 +36,14 @@ _HOMES = {
     "RetlabError": "errors",
     "TextSide": "encoders.encoder",
     "UserError": "errors",
+    "analyze": "stages.analyze",
     "benchmark": "stages.benchmark",
     "embed": "stages.embed",
     "evaluate": "stages.evaluate",
+    "export": "stages.export",
     "list_encoders": "encoders.catalogue",
     "load_encoder": "encoders.loading",
+    "predict": "stages.predict",
     "prepare": "stages.prepare",
     "pretrain": "stages.pretrain",
     "token_scores": "frequency.scores",

@@ -21,6 +21,9 @@ app = typer.Typer(
 INTERRUPTED = 130
 ENCODER_HELP = "A name from `retlab encoders`, a run folder, timm:NAME, open_clip:MODEL/TAG or NAME@PATH."
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeats.")]
+MovedEncoder = Annotated[
+    str | None, typer.Option(metavar="NAME@PATH", help="Where a model's encoder is, if it can't be found by name.")
+]
 Data = Annotated[
     list[str] | None, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset. Repeats.")
 ]
@@ -109,13 +112,55 @@ def evaluate(
         list[str] | None, typer.Option(metavar="FOLDER", help="Data that is only tested. Repeats.")
     ] = None,
     protocol: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="probe (the default), few-shot or zero-shot. Repeats.")
+        list[str] | None,
+        typer.Option(metavar="NAME", help="probe (default), few-shot, zero-shot or finetune. Repeats."),
     ] = None,
     overrides: Set = None,
 ) -> None:
     """Compare encoders on labelled data. The same command again resumes it."""
     options = {"task": task or (), "external": external or (), "protocol": protocol or ()}
     _show(retlab.evaluate(encoder, data, out, overrides=overrides, **options))
+
+
+@app.command()
+def analyze(
+    encoder: Annotated[list[str], typer.Option(metavar="NAME", help=f"A ViT. {ENCODER_HELP} Repeats.")],
+    data: Annotated[str, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset.")],
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    task: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A task or rule to probe. Default: all. Repeats.")
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="Other images, with which to compare frequencies.")
+    ] = None,
+    overrides: Set = None,
+) -> None:
+    """Show what ViTs make of high and low frequencies. The same command again resumes it."""
+    _show(retlab.analyze(encoder, data, out, task=task or (), reference=reference, overrides=overrides))
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(help="A folder from an evaluation's models/.")],
+    photos: Annotated[list[str], typer.Argument(help="Photographs, or folders of them.")],
+    out: Annotated[str, typer.Option(metavar="FILE.csv", help="The file to write.")],
+    heatmaps: Annotated[bool, typer.Option("--heatmaps", help="Also draw where the evidence lies.")] = False,
+    encoder: MovedEncoder = None,
+    overrides: Set = None,
+) -> None:
+    """Run a fitted model on new photographs."""
+    _show(retlab.predict(model, photos, out, heatmaps=heatmaps, encoder=encoder, overrides=overrides))
+
+
+@app.command()
+def export(
+    source: Annotated[str, typer.Argument(help="An encoder, or a folder from an evaluation's models/.")],
+    format: Annotated[str, typer.Option(metavar="timm|onnx", help="timm's hub layout, or ONNX.")],
+    out: Annotated[str, typer.Option(metavar="PATH", help="The folder, or the .onnx file, to write.")],
+    encoder: MovedEncoder = None,
+) -> None:
+    """Write an encoder or a model for use without retlab."""
+    _show(retlab.export(source, format, out, encoder=encoder))
 
 
 @app.command()

@@ -17,7 +17,7 @@ from retlab.errors import UserError
 from retlab.storage import PARTIAL_SUFFIX, Location
 
 RECORD = "retlab.json"
-FORMAT_VERSIONS = {"dataset": 1, "run": 1, "evaluation": 1, "search": 1}
+FORMAT_VERSIONS = {"dataset": 1, "run": 1, "evaluation": 1, "search": 1, "analysis": 1}
 PACKAGES = ("retlab", "ray", "torch", "timm", "kornia", "numpy", "pillow", "pyarrow", "scikit-learn", "mlflow")
 
 

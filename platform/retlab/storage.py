@@ -131,6 +131,15 @@ class Location:
         pq.write_table(table, buffer, **parquet_options)
         self.write_bytes(buffer.getvalue().to_pybytes())
 
+    def copy_to(self, target: Location) -> None:
+        """On one disk it is a hard link, which takes no space. retlab replaces files, and never writes into one."""
+        if self.is_local and target.is_local:
+            with contextlib.suppress(OSError):
+                Path(target.uri).parent.mkdir(parents=True, exist_ok=True)
+                os.link(self.uri, target.uri)
+                return
+        target.write_bytes(self.read_bytes())
+
     def remove(self) -> None:
         """Delete this file or folder, if it exists."""
         if self.is_dir():

@@ -14,8 +14,8 @@ from torch import nn
 
 import retlab
 from retlab import tracking
-from retlab.data.synthetic import synthetic_eye
 from retlab.stages import evaluation_grid, features
+from support.clinic import WORDS, eye
 from support.clip import CNN, save_clip, small_clip
 
 SETTINGS = {
@@ -23,48 +23,6 @@ SETTINGS = {
     "few_shot": {"fractions": 0.2, "seeds": 2},
     "splits.folds": 3,
 }
-WORDS = ["clear", "spotted"]
-
-
-def eye(seed, diseased):
-    return synthetic_eye(seed, 96, lesions=12 * diseased).image
-
-
-def labelled_dataset(folder, first_seed, count, official):
-    (folder / "photos").mkdir()
-    rows = [["image", "patient", "split", "finding", "grade", "size", "tags", "site"]]
-    for index in range(count):
-        diseased = index // 2 % 2
-        eye(first_seed + index, diseased).save(folder / f"photos/SECRET{index}.png")
-        split = ["train", "test"][index >= 80] if official else ""
-        tags = ["spots"] * diseased + ["odd"] * (index % 2) + ["rare"] * (index == 0)
-        grade = diseased * (1 + index // 4 % 2)
-        rows.append(
-            [
-                f"SECRET{index}",
-                f"SECRET{index // 2}",
-                split,
-                WORDS[diseased],
-                grade,
-                diseased + index / 997,
-                tags,
-                ["<i>", "$\\x$"][index // 8 % 2],
-            ]
-        )
-    with (folder / "labels.csv").open("w") as file:
-        csv.writer(file).writerows(rows)
-    options = {"labels": folder / "labels.csv", "label": ["finding", "grade", "size", "tags"], "keep": "site"}
-    return retlab.prepare(folder / "photos", folder / ("clinic" if official else "elsewhere"), **options).out
-
-
-@pytest.fixture(scope="module")
-def clinic(cluster, tmp_path_factory):
-    return labelled_dataset(tmp_path_factory.mktemp("clinic"), 1000, 120, official=True)
-
-
-@pytest.fixture(scope="module")
-def elsewhere(cluster, tmp_path_factory):
-    return labelled_dataset(tmp_path_factory.mktemp("elsewhere"), 2000, 48, official=False)
 
 
 @pytest.fixture(scope="module")
@@ -198,7 +156,7 @@ def test_folds_and_rules_embed_nothing_again_and_resume(result, encoders, elsewh
     def killed(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(features, "_compute", killed)
+    monkeypatch.setattr(features, "map_rows", killed)
     with monkeypatch.context() as patch:
         patch.setattr(evaluation_grid.Grid, "_score", killed)
         with pytest.raises(KeyboardInterrupt):

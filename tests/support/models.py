@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import torch
 
+import retlab
 from retlab.config.loading import load_recipe
 from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.run import starting_encoder
@@ -21,6 +22,14 @@ TINY = {
     "train.batch_size": 8,
     "train.precision": "float32",
 }
+
+
+def tiny_vit(size=48, **arguments):
+    torch.manual_seed(0)
+    shape = {"patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2} | arguments
+    encoder = retlab.load_encoder("timm:vit_tiny_patch16_224", image_size=size, pretrained=False, model_args=shape)
+    encoder.name, encoder.preprocessing = "tiny", retlab.Preprocessing(size)
+    return encoder
 
 
 def build_trainer(changes=(), steps=10, recipe="demo", base=TINY):

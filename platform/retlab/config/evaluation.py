@@ -1,12 +1,30 @@
-"""The settings of `embed` and `evaluate`."""
+"""The settings of `embed`, `evaluate`, `analyze` and `predict`."""
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from retlab.config.settings import Device, OpenFraction, Precision, PrepareSettings, Section, Seed
+from retlab.config.settings import (
+    AugmentSettings,
+    Device,
+    FrequencySettings,
+    OpenFraction,
+    Precision,
+    PrepareSettings,
+    Section,
+    Seed,
+    TrackingSettings,
+)
 
 Item = TypeVar("Item")
 
@@ -51,6 +69,46 @@ class ProbeSettings(Section):
     """The inverse strengths of the L2 penalty to choose from."""
     specificity: OpenFraction | None = None
     """The specificity at which sensitivity is reported. Unset, 0.9, or 0.85 for REFUGE."""
+    views: NonNegativeInt = 0
+    """Augmented views of each training photograph that are fitted beside it."""
+
+
+class FinetuneSettings(Section):
+    epochs: PositiveInt = 20
+    """The most passes over the training photographs."""
+    patience: PositiveInt = 5
+    """Stop after this many epochs without a better validation score."""
+    batch_size: PositiveInt = 16
+    """Photographs per step, over all workers. An epoch's remainder is spread over its steps."""
+    lora_rank: NonNegativeInt = 0
+    """Above zero, train only LoRA adapters of this rank, and the head."""
+    lr: PositiveFloat | None = None
+    """The peak rate of the encoder's last block. Unset, 2e-5, or 3e-4 with LoRA."""
+    head_lr: PositiveFloat = 1e-4
+    """The head's peak rate."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """Factor on the rate for each block further from the output."""
+    weight_decay: NonNegativeFloat = 0.05
+    """AdamW's, on the encoder's matrices."""
+    balance: bool = True
+    """Weigh skewed classes equally, as the probe does."""
+    workers: PositiveInt = 1
+    """Training processes, each with a GPU where there are any."""
+
+    @property
+    def encoder_lr(self) -> float:
+        return self.lr or (3e-4 if self.lora_rank else 2e-5)
+
+    @model_validator(mode="after")
+    def _each_worker_has_a_photograph(self) -> Self:
+        if self.batch_size % self.workers:
+            raise ValueError(f"batch_size ({self.batch_size}) must be a multiple of workers ({self.workers})")
+        return self
+
+
+class MildAugmentSettings(AugmentSettings):
+    min_scale: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """Smallest crop, as a share of the area. A smaller one can cut away what the label names."""
 
 
 class FewShotSettings(Section):
@@ -83,9 +141,11 @@ class EvaluationTracking(Section):
 
 class EvaluateSettings(EmbedSettings):
     seed: Seed = 0
-    """Decides the folds, subsets and bootstrap draws."""
+    """Decides the folds, subsets, views and bootstrap draws."""
     splits: SplitSettings = SplitSettings()
     probe: ProbeSettings = ProbeSettings()
+    finetune: FinetuneSettings = FinetuneSettings()
+    augment: MildAugmentSettings = MildAugmentSettings()
     few_shot: FewShotSettings = FewShotSettings()
     zero_shot: ZeroShotSettings = ZeroShotSettings()
     report: ReportSettings = ReportSettings()
@@ -93,4 +153,36 @@ class EvaluateSettings(EmbedSettings):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result. The others may change when an evaluation is resumed."""
+        return self.model_dump(mode="json", exclude={"features": {"device"}, "finetune": {"workers"}, "tracking": True})
+
+
+class AnalysisSettings(Section):
+    pictures: NonNegativeInt = 4
+    """Photographs whose attention is drawn. With none, the report shows no photograph."""
+    ridge: PositiveFloat = 1e-3
+    """The penalty of the decodability fits, for each token and on z-scored inputs."""
+    draws: Annotated[int, Field(ge=100)] = 10_000
+    """Bootstrap draws."""
+
+
+class AnalyzeSettings(EmbedSettings):
+    seed: Seed = 0
+    """Decides the folds, random tokens and bootstrap draws."""
+    analysis: AnalysisSettings = AnalysisSettings()
+    splits: SplitSettings = SplitSettings()
+    frequency: FrequencySettings = FrequencySettings()
+    tracking: TrackingSettings = TrackingSettings()
+
+    def decisive(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude={"features": {"device"}, "tracking": True})
+
+
+class PredictSettings(Section):
+    device: Device = "auto"
+    """`cpu`, `cuda`, or `auto` for GPUs where there are any."""
+    precision: Precision | None = None
+    """Unset, the evaluation's `features.precision`."""
+    heatmap_classes: Several[Annotated[str, BeforeValidator(str)]] = ()
+    """The classes to draw. Unset, the positive class of a binary task, or else those that are predicted."""
+    without_ray: NonNegativeInt = 256
+    """Up to this many photographs are predicted without starting Ray."""

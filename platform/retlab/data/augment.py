@@ -59,6 +59,19 @@ class View:
         return np.asarray(to_pixels @ flip @ crop @ rotate @ to_centred)
 
 
+@dataclass(frozen=True)
+class Augmentation:
+    """One view of every photograph, which follows from the seed, the number and its fingerprint."""
+
+    settings: AugmentSettings
+    seed: int
+    number: int
+
+    def __call__(self, images: NDArray[np.uint8], fingerprints: NDArray[np.bytes_]) -> NDArray[np.uint8]:
+        draws = (np.random.default_rng([self.seed, self.number, int(digest[:15], 16)]) for digest in fingerprints)
+        return apply_views(images, [View.draw(random, self.settings) for random in draws])
+
+
 def apply_views(images: NDArray[np.uint8], views: list[View]) -> NDArray[np.uint8]:
     """uint8 [N, S, S, 3] in and out."""
     size = images.shape[1]

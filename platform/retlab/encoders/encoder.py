@@ -8,7 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -24,6 +24,9 @@ from retlab.encoders.precision import autocast
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.errors import UserError
 from retlab.storage import Location
+
+if TYPE_CHECKING:
+    from retlab.data.augment import Augmentation
 
 BATCH_SIZES = {"cpu": 16, "cuda": 128}
 
@@ -70,12 +73,26 @@ class Encoder:
             raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
         return features.float().cpu().numpy()
 
-    def embed_stored(self, corpus: Corpus, rows: Indices, dtype: torch.dtype) -> NDArray[np.float32]:
+    def embed_stored(
+        self, corpus: Corpus, rows: Indices, dtype: torch.dtype, augmentation: Augmentation | None = None
+    ) -> NDArray[np.float32]:
         """Features of a prepared dataset's photographs, read a batch at a time."""
-        size = BATCH_SIZES[self.device.type]
-        batches = (corpus.read(rows[start : start + size]) for start in range(0, len(rows), size))
-        fitted = (np.stack([self.preprocessing.pixels(decode_stored(jpeg)) for jpeg in batch]) for batch in batches)
+        fitted = (self.stored_pixels(corpus, batch, augmentation) for batch in self.batches(rows))
         return np.concatenate([self.embed_pixels(pixels, dtype) for pixels in fitted] or [self.embed([])])
+
+    def stored_pixels(
+        self, corpus: Corpus, rows: Indices, augmentation: Augmentation | None = None
+    ) -> NDArray[np.uint8]:
+        pixels = np.stack([self.preprocessing.pixels(decode_stored(jpeg)) for jpeg in corpus.read(rows)])
+        return augmentation(pixels, corpus.fingerprint[rows]) if augmentation else pixels
+
+    def batches(self, rows: Indices) -> list[Indices]:
+        size = BATCH_SIZES[self.device.type]
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+    def image_side(self) -> Encoder:
+        """The same network without its text encoder, to send to another process."""
+        return Encoder(self.name, self.model, self.preprocessing, self.projection)
 
     @property
     def device(self) -> torch.device:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from dataclasses import replace
 from typing import Any, Literal
 
 from retlab import workspace
@@ -29,6 +30,12 @@ def load_encoder(
     encoder = _load(name, image_size, pretrained, model_args or {})
     if pooling and isinstance(encoder, TimmEncoder):
         encoder.pool_by(pooling)
+    kind, _, path = str(name).partition("@")
+    named = isinstance(name, str) and (kind in CATALOGUE or kind.startswith(("timm:", "open_clip:")))
+    if named and pretrained and not model_args:
+        absolute = f"{kind}@{workspace.source(path)}" if path and not kind.startswith("timm:") else name
+        arguments = {"name": absolute, "image_size": image_size, "pooling": pooling}
+        encoder.origin = replace(encoder.origin, loaded_as=arguments)
     return encoder
 
 

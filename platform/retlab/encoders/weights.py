@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import argparse
 import fnmatch
+import json
 import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from retlab.errors import UserError, first_line, some_of
+from retlab.errors import RetlabError, UserError, first_line, some_of
 from retlab.storage import Location
 
 Tensors = dict[str, Tensor]
@@ -35,8 +36,8 @@ def download(name: str, repository: str, file: str) -> Location:
         ) from error
 
 
-def read_tensors(source: Location, under: str | None = None) -> Tensors:
-    """The tensors of a file, or of the usual file in a folder. `under` is the key that may nest them."""
+def read_tensors(source: Location, nested_in: str | None = None) -> Tensors:
+    """The tensors of a file, or of the usual file in a folder. `nested_in` is the key that may nest them."""
     if source.is_dir():
         source = next((source / name for name in USUAL_FILES if (source / name).is_file()), source / USUAL_FILES[0])
     if not source.is_file():
@@ -54,13 +55,33 @@ def read_tensors(source: Location, under: str | None = None) -> Tensors:
             ) from error
         except (SafetensorError, RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
             raise UserError(f"{source} is damaged or isn't a weights file: {first_line(error)}") from error
-    for key in (under, "state_dict"):
+    for key in (nested_in, "state_dict"):
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
     if not isinstance(stored, Mapping) or not all(isinstance(value, Tensor) for value in stored.values()):
         found = some_of(stored) if isinstance(stored, Mapping) else type(stored).__name__
-        raise UserError(f"{source} doesn't hold tensors{f' under {under!r}' if under else ''}. It holds: {found}.")
+        where = f" under {nested_in!r}" if nested_in else ""
+        raise UserError(f"{source} doesn't hold tensors{where}. It holds: {found}.")
     return dict(stored)
+
+
+def write_with_notes(file: Location, tensors: Tensors, notes: Any) -> None:
+    """One safetensors file, with anything that JSON can hold beside the tensors."""
+    on_cpu = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    file.write_bytes(save(on_cpu, {"notes": json.dumps(notes)}))
+
+
+def read_with_notes(file: Location) -> tuple[Tensors, Any]:
+    try:
+        with file.local_copy() as path, safe_open(path, "pt") as stored:
+            tensors = {name: stored.get_tensor(name).clone() for name in stored.offset_keys()}
+            return tensors, json.loads(stored.metadata()["notes"])
+    except SafetensorError as error:
+        raise RetlabError(f"{file} is damaged ({first_line(error)}). Delete it, and repeat the command.") from error
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 def without(tensors: Tensors, patterns: Iterable[str]) -> Tensors:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from retlab.evaluation.plan import Cell
+from retlab.evaluation.plan import FINETUNE, PROBE, Cell
 from retlab.stats.bootstrap import Estimate, mean_of
 from retlab.stats.significance import ALPHA, compare_folds, holm
 
@@ -29,12 +29,18 @@ class Comparison:
     p_holm: float = math.nan
     delong_p: float = math.nan
     by_fold: dict[str, float] = field(default_factory=dict)
+    other_protocol: str = ""  # where one encoder is compared with itself
+
+    @property
+    def rival(self) -> Cell:
+        return self.cell._replace(encoder=self.other, protocol=self.other_protocol or self.cell.protocol)
 
     @property
     def winner(self) -> str:
         if not self.p_holm < ALPHA:
             return ""
-        return self.cell.encoder if self.difference > 0 else self.other
+        ahead = self.cell if self.difference > 0 else self.rival
+        return ahead.protocol if self.other_protocol else ahead.encoder
 
 
 @dataclass(frozen=True)
@@ -76,20 +82,41 @@ def macro_averages(aurocs: Mapping[Cell, Estimate]) -> dict[Cell, Standing]:
 
 
 def compare(standings: Mapping[Cell, Standing]) -> list[Comparison]:
-    """Every pair of encoders in every contest. A family of tests is one dataset under one protocol."""
+    """Every pair of encoders in every contest, and each fine-tuning against its probe.
+
+    A family of tests is one dataset under one protocol, or its fine-tunings against their probes.
+    """
     families: dict[tuple[str, str], list[Comparison]] = {}
     for contest, cells in contests(standings).items():
         for first, second in itertools.combinations(cells, 2):
-            a, b = standings[first], standings[second]
-            change = a.estimate - b.estimate
-            found = Comparison(first, second.encoder, a.metric, change.value, *change.interval(), change.p_value())
-            by_fold = compare_folds(np.subtract(a.repeats, b.repeats))
-            families.setdefault((contest.dataset, contest.protocol), []).append(replace(found, by_fold=by_fold))
+            families.setdefault((contest.dataset, contest.protocol), []).append(_paired(standings, first, second))
+    for cell in standings:
+        if cell.protocol == FINETUNE:
+            found = _paired(standings, cell, cell._replace(protocol=PROBE))
+            families.setdefault((cell.dataset, "against the probe"), []).append(replace(found, other_protocol=PROBE))
     return [
         replace(comparison, p_holm=float(adjusted))
         for family in families.values()
         for comparison, adjusted in zip(family, holm([member.p_value for member in family]), strict=True)
     ]
+
+
+def _paired(standings: Mapping[Cell, Standing], first: Cell, second: Cell) -> Comparison:
+    a, b = standings[first], standings[second]
+    change = a.estimate - b.estimate
+    found = Comparison(first, second.encoder, a.metric, change.value, *change.interval(), change.p_value())
+    return replace(found, by_fold=compare_folds(np.subtract(a.repeats, b.repeats)))
+
+
+def against_the_probe(found: Comparison) -> str:
+    title = METRIC_TITLES[found.metric]
+    if math.isnan(found.difference):
+        return f"The effect of fine-tuning {found.other} on {title} is undefined."
+    outcome = {FINETUNE: "a clear gain", PROBE: "a clear loss", "": "no clear difference"}[found.winner]
+    return (
+        f"Fine-tuning {found.other} changes its probe's {title} by {found.difference:+.3f} "
+        f"({found.ci_low:+.3f} to {found.ci_high:+.3f}): {outcome}."
+    )
 
 
 def clear_winner(cells: Sequence[Cell], comparisons: Sequence[Comparison]) -> str | None:
@@ -98,7 +125,8 @@ def clear_winner(cells: Sequence[Cell], comparisons: Sequence[Comparison]) -> st
 
 
 def _beaten_by(best: Cell, comparisons: Sequence[Comparison]) -> set[str]:
-    return {found.other for found in comparisons if found.cell == best and found.winner == best.encoder}
+    own = (found for found in comparisons if found.cell == best and not found.other_protocol)
+    return {found.other for found in own if found.winner == best.encoder}
 
 
 def verdict(cells: Sequence[Cell], standings: Mapping[Cell, Standing], comparisons: Sequence[Comparison]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,14 +42,23 @@ def probe_fit(
     fold: int,
     seed: int,
     settings: EvaluateSettings,
+    views: Sequence[Mapping[str, Features]] = (),
 ) -> Fit:
-    """`features` has a row for each row of each dataset's manifest."""
+    """`features` has a row for each row of each dataset's manifest. `views` are the same, of augmented photographs."""
     own, targets = features[question.dataset], question.targets
     train, val = training_rows(question, budget, fold, seed, settings), question.splits.folds[fold].val
-    sides = (own[train], targets[train]), (own[val], targets[val])
+    inputs = np.concatenate([found[question.dataset][train] for found in (features, *views)])
+    sides = (inputs, np.tile(targets[train], (1 + len(views), 1))), (own[val], targets[val])
     head = fit_probe(question.task.kind, question.outputs, *sides, settings.probe.c_grid)
+    return calibrated_fit(question, features, head, fold, seed, len(train))
+
+
+def calibrated_fit(
+    question: Question, features: Mapping[str, Features], head: Head, fold: int, seed: int, train_labels: int
+) -> Fit:
+    own, val = features[question.dataset], question.splits.folds[fold].val
     tested = {name: head.logits(features[name][question.tested_rows(name, fold)]) for name in question.scored_on}
-    return Fit(fold, seed, head, *_calibrate(question, fold, head.logits(own[val])), len(train), len(val), tested)
+    return Fit(fold, seed, head, *_calibrate(question, fold, head.logits(own[val])), train_labels, len(val), tested)
 
 
 def zero_shot_fit(question: Question, logits: Mapping[str, Floats], fold: int, prompt: str) -> Fit:

@@ -5,13 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from retlab.evaluation.comparison import Comparison, Standing, compare, contests, macro_averages, verdict
+from retlab.evaluation.comparison import (
+    Comparison,
+    Standing,
+    against_the_probe,
+    compare,
+    contest_of,
+    contests,
+    macro_averages,
+    verdict,
+)
 from retlab.evaluation.fitting import as_lists, as_matrix, training_rows
 from retlab.evaluation.plan import FEW_SHOT, Cell, Plan
 from retlab.evaluation.scoring import CALIBRATED, Scores, replicates_of
@@ -33,6 +42,7 @@ class Outcome:
     plan: Plan
     predictions: dict[Cell, pa.Table]
     scores: dict[Cell, Scores]
+    epochs: dict[Cell, list[Row]] = field(default_factory=dict)  # of each fine-tuning, for all its folds
 
     def metric_of(self, cell: Cell) -> str:
         return PRIMARY[self.plan.question_of(cell).task.kind]
@@ -54,8 +64,12 @@ class Outcome:
     @functools.cached_property
     def verdicts(self) -> dict[Cell, str]:
         return {
-            key: verdict(cells, self.standings, self.comparisons) for key, cells in contests(self.standings).items()
+            key: " ".join([verdict(cells, self.standings, self.comparisons), *self.finetuning_effects(key)])
+            for key, cells in contests(self.standings).items()
         }
+
+    def finetuning_effects(self, contest: Cell) -> list[str]:
+        return [against_the_probe(c) for c in self.comparisons if c.other_protocol and contest_of(c.cell) == contest]
 
     @functools.cached_property
     def tables(self) -> dict[str, list[Row]]:
@@ -64,6 +78,7 @@ class Outcome:
             "fold_statistics.csv": self._folds(),
             "prompts.csv": self._prompts(),
             "subgroups.csv": self._subgroups(),
+            "epochs.csv": (cell._asdict() | row for cell, rows in self.epochs.items() for row in rows),
         }
         always = {"results.csv": list(self._results()), "comparisons.csv": list(self._comparisons())}
         return always | {name: rows for name, found in optional.items() if (rows := list(found))}
@@ -160,9 +175,7 @@ class Outcome:
     def _delong(self, found: Comparison) -> float:
         if found.cell not in self.scores or self.plan.question_of(found.cell).task.kind != "binary":
             return math.nan
-        first, second = (
-            replicates_of(self.predictions[cell]) for cell in (found.cell, found.cell._replace(encoder=found.other))
-        )
+        first, second = (replicates_of(self.predictions[cell]) for cell in (found.cell, found.rival))
         if len(first) > 1:
             return math.nan
         return delong(first[0].truth[:, 0] == 1, first[0].logits[:, 0], second[0].logits[:, 0])

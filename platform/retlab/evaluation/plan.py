@@ -20,7 +20,7 @@ from retlab.evaluation.task_rules import find_task
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many
 
-PROBE, FEW_SHOT, ZERO_SHOT = PROTOCOLS = ("probe", "few-shot", "zero-shot")
+PROBE, FEW_SHOT, ZERO_SHOT, FINETUNE = PROTOCOLS = ("probe", "few-shot", "zero-shot", "finetune")
 
 
 class Cell(NamedTuple):
@@ -82,13 +82,17 @@ class Plan:
                 parts += [fold.train, fold.val] if dataset == question.dataset and not tested_only else []
         return np.unique(np.concatenate(parts))
 
+    def training_rows(self, dataset: str) -> Indices:
+        folds = [fold for question in self.questions if question.dataset == dataset for fold in question.splits.folds]
+        return np.unique(np.concatenate([np.empty(0, np.int64), *(fold.train for fold in folds)]))
+
     def question_of(self, cell: Cell) -> Question:
         return next(q for q in self.questions if (q.dataset, q.task.name) == (cell.trained_on, cell.task))
 
     def budgets(self, protocol: str) -> list[Budget]:
         few = self.settings.few_shot
         some = [*map(Budget, sorted(set(few.fractions))), *(Budget(per_class=k) for k in sorted(set(few.per_class)))]
-        return {PROBE: [Budget()], FEW_SHOT: some, ZERO_SHOT: [Budget(0)]}[protocol]
+        return {PROBE: [Budget()], FEW_SHOT: some, ZERO_SHOT: [Budget(0)], FINETUNE: [Budget()]}[protocol]
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

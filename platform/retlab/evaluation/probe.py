@@ -51,10 +51,10 @@ def fit_probe(
     grid = sorted(c_grid)
     path = _path(kind, outputs, inputs @ basis, targets, grid)
     heads = [Head(mean, std, basis @ weight, bias, c) for c, (weight, bias) in zip(grid, path, strict=True)]
-    return max(heads, key=lambda head: _merit(kind, val[1], head.logits(val[0])))
+    return max(heads, key=lambda head: merit(kind, val[1], head.logits(val[0])))
 
 
-def _merit(kind: Kind, truth: Floats, logits: Floats) -> tuple[float, float]:
+def merit(kind: Kind, truth: Floats, logits: Floats) -> tuple[float, float]:
     """AUROC, and then log-likelihood, which also decides where AUROC is undefined."""
     if kind == "regression":
         return -float(np.mean((truth - logits) ** 2)), 0

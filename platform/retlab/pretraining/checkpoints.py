@@ -10,6 +10,7 @@ from dataclasses import asdict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
+from retlab.encoders.weights import under
 from retlab.errors import RetlabError, first_line
 from retlab.pretraining.events import Progress
 from retlab.pretraining.trainer import Trainer
@@ -48,11 +49,10 @@ def restore_checkpoint(folder: Location, trainer: Trainer) -> Progress:
             f"The checkpoint {checkpoints[-1]} is damaged ({first_line(error)}). Delete it to use the one before."
         ) from error
 
-    def under(prefix: str) -> dict[str, object]:
-        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
-    trainer.model.load_state_dict(under("model/"))
-    state = {index: found for index, name in _optimised_names(trainer) if (found := under(f"optimizer/{name}/"))}
+    trainer.model.load_state_dict(under("model/", tensors))
+    state = {
+        index: found for index, name in _optimised_names(trainer) if (found := under(f"optimizer/{name}/", tensors))
+    }
     trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state})
     if scaler := json.loads(metadata["scaler"]):
         trainer.scaler.load_state_dict(scaler)

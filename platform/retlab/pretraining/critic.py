@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from retlab.config.settings import Bound
-from retlab.pretraining.distributed import gather, rank
+from retlab.distributed import gather, rank
 
 # Floats of the [rows, columns, hidden] sum that exist at once: 2.4 GB unchunked, at batch 768.
 CHUNK_FLOATS = {"cpu": 2**19, "cuda": 2**26}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from retlab import distributed
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.loading import load_encoder
@@ -19,7 +20,6 @@ from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import RetlabError, UserError
 from retlab.frequency.scores import high_frequency_map, token_scores, top_tokens
-from retlab.pretraining import distributed
 from retlab.pretraining.autoencoder import can_see_patches_alone
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Embedded, Event, Finished, Preview, Started, Stepped

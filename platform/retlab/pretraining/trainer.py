@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from retlab.distributed import mean_over_workers, world_size
+from retlab.encoders.layers import layers_from_output
 from retlab.encoders.precision import autocast, choose_dtype
-from retlab.pretraining.distributed import mean_over_workers, world_size
 from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.schedules import Phase, Schedule
 
@@ -80,18 +81,12 @@ class Trainer:
 
 def parameter_groups(model: RetMAE, layer_decay: float) -> list[dict[str, Any]]:
     """Named parameters by rate and decay. Biases, norms, tokens, positions and critics don't decay."""
-    depth = len(model.encoder.blocks)
+    depth = layers_from_output(model.encoder)
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         part, _, inner = name.partition(".")
         if part != "teacher":
-            scale = layer_decay ** _layers_from_output(inner, depth) if part == "encoder" else None
+            scale = layer_decay ** depth[inner] if part == "encoder" else None
             decays = name.endswith(".weight") and parameter.ndim > 1 and not part.endswith("critic")
             groups[scale, decays].append((name, parameter))
     return [{"params": named, "encoder_scale": scale, "decays": decays} for (scale, decays), named in groups.items()]
-
-
-def _layers_from_output(name: str, depth: int) -> int:
-    if name.startswith("blocks."):
-        return depth - 1 - int(name.split(".")[1])
-    return 0 if name.startswith(("norm.", "fc_norm.")) else depth

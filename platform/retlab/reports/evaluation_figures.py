@@ -46,6 +46,24 @@ class Figures:
             axis.legend(**LEGEND_BESIDE)
         return self.drawing.uri
 
+    def epochs(self, metric: str, epochs: Mapping[str, Sequence[Mapping[str, Any]]]) -> str:
+        """A line for each fold."""
+        with self.drawing(2, size=(4.6, 3)) as (training, validation):
+            for name, rows in epochs.items():
+                for fold in sorted({row["fold"] for row in rows}):
+                    own = [row for row in rows if row["fold"] == fold]
+                    numbers, kept = [row["epoch"] for row in own], [row["kept"] for row in own].index(True)
+                    style = {"color": self.colours[name], "label": None if fold else name}
+                    training.plot(numbers, [row["train_loss"] for row in own], ".-", **style)
+                    validation.plot(numbers, [row["validation"] for row in own], ".-", **style)
+                    validation.plot(numbers[kept], own[kept]["validation"], "*", color=style["color"], markersize=11)
+            training.set(title="Fine-tuning: training", xlabel="Epoch", ylabel="Loss")
+            validation.set(title="Validation, with the kept epoch starred", xlabel="Epoch", ylabel=metric)
+            for axis in (training, validation):
+                axis.locator_params("x", integer=True)
+            training.legend(frameon=False)
+        return self.drawing.uri
+
     def curves(self, task: Task, fits: Fits) -> str:
         grid = np.linspace(0, 1, 401)
         mean = "" if task.kind == "binary" else ", macro mean"

@@ -111,6 +111,10 @@ class _Section:
             }
             levels = {name: one.intervals[self.metric][0] for name, one in zero_shot.items()}
             found.append(self.figures.label_efficiency(title, points, levels))
+        if epochs := {cell.encoder: rows for cell in self.cells if (rows := self.outcome.epochs.get(cell))}:
+            found.append(
+                self.figures.epochs("Minus squared error" if self.task.kind == "regression" else "AUROC", epochs)
+            )
         if zero_shot:
             values = {
                 name: {prompt: v[self.metric] for prompt, v in one.by_prompt.items()} for name, one in zero_shot.items()
@@ -131,7 +135,10 @@ class _Section:
         if len(rows) > 2:
             shown = {name: features[name][dataset][rows] for name in self.main}
             found.append(
-                ("Principal components of the features", self.figures.components(self.task, shown, targets[rows]))
+                (
+                    "Principal components of the frozen features",
+                    self.figures.components(self.task, shown, targets[rows]),
+                )
             )
         return found
 
@@ -140,7 +147,7 @@ class _Section:
         return [header] + [
             [
                 labels_used(found.cell),
-                f"{found.cell.encoder} − {found.other}",
+                f"{found.cell.encoder} − {f'its {found.other_protocol}' if found.other_protocol else found.other}",
                 with_interval(found.difference, found.ci_low, found.ci_high),
                 *(_number(p, 4) for p in (found.p_value, found.p_holm, found.delong_p)),
                 *(_number(found.by_fold[name], 4) for name in ("paired_t_p", "wilcoxon_p")),

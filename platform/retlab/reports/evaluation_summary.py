@@ -8,7 +8,7 @@ from typing import Any
 
 from retlab.evaluation.comparison import ALL_DATASETS, MACRO_AVERAGE, METRIC_TITLES, clear_winner, contest_of, contests
 from retlab.evaluation.outcome import Outcome
-from retlab.evaluation.plan import PROBE, ZERO_SHOT, Cell
+from retlab.evaluation.plan import FINETUNE, PROBE, ZERO_SHOT, Cell
 from retlab.reports.terminal import aligned
 
 OVERALL = "Mean over all tasks"
@@ -28,8 +28,9 @@ def summarise(outcome: Outcome) -> dict[str, Any]:
         )
         row = cell._asdict() | {"metric": standing.metric, "clearly_best": winners[contest_of(cell)] == cell.encoder}
         leaderboard.append(row | {name: None if math.isnan(value) else value for name, value in figures})
+    answer = f"{subject(headline)}, {labels_used(headline)}, on {scored_on}: {outcome.verdicts[headline]}"
     return {
-        "answer": f"{subject(headline)}, {labels_used(headline)}, on {scored_on}: {outcome.verdicts[headline]}",
+        "answer": " ".join([answer, *outcome.finetuning_effects(headline._replace(protocol=FINETUNE))]),
         "winner": winners[headline],
         "leaderboard": leaderboard,
         "synthetic": outcome.plan.synthetic,
@@ -55,6 +56,8 @@ def subject(cell: Cell) -> str:
 def labels_used(cell: Cell) -> str:
     if cell.protocol == ZERO_SHOT:
         return ZERO_SHOT
+    if cell.protocol == FINETUNE:
+        return "fine-tuned"
     return cell.budget if "class" in cell.budget else f"{100 * float(cell.budget):g}% of labels"
 
 

@@ -23,7 +23,7 @@ FOUND, MISSED = (0, 255, 120), (255, 255, 255)
 def filter_findings(space: Space, sets: Mapping[str, MaskedDataset], best: Candidate) -> Findings:
     level, before, after = space.options.dice_level, space.base.frequency, space.settings(best.values).frequency
     name = "the paper's filter" if before == FrequencySettings() else "the recipe's filter"
-    held_out = [
+    held_out: list[dict[str, Any]] = [
         {"dataset": dataset} | row
         for dataset, one in sets.items()
         for row in _compare(one.held_out, before, after, level)

@@ -81,7 +81,7 @@ def read_masked(dataset: Dataset, size: int, patch_size: int, options: SearchSet
         raise UserError(
             f"{dataset.name} has no masks. Add them with `retlab prepare PHOTOS --masks FOLDER --out DATASET`."
         )
-    marked = np.array([row for row in rows if _mask(dataset, row).getbbox()], np.int64)
+    marked = np.array([row for row in rows.tolist() if _mask(dataset, row).getbbox()], np.int64)
     units = dataset.units[marked]
     if len(patients := np.unique(units)) < 2:
         raise UserError(f"{dataset.name} needs masks that aren't empty for two patients, so that one can be held out.")
@@ -121,4 +121,4 @@ def _mask(dataset: Dataset, row: int) -> Image.Image:
 
 def _stored(dataset: Dataset, row: int, column: str) -> bytes:
     shard, place = (dataset.manifest[name][row].as_py() for name in ("shard", "row"))
-    return read_rows([(shard_file(dataset.folder, shard), place)], column)[0]
+    return bytes(read_rows([(shard_file(dataset.folder, shard), place)], column)[0])

@@ -10,6 +10,7 @@ from retlab.config.loading import Overrides, resolve
 from retlab.data.corpus import Corpus
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
+from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import RetlabError, UserError
 from retlab.records import fingerprint
 from retlab.stages.cluster import Cluster
@@ -56,7 +57,9 @@ def embed(encoder: EncoderLike, data: PathLike, out: PathLike, *, overrides: Ove
 
 def as_encoder(encoder: EncoderLike, options: FeatureSettings) -> Encoder:
     if isinstance(encoder, Encoder):
-        return replace(encoder)  # without a fingerprint from before any further training
+        # It may have been trained since it was loaded: it gets a fresh fingerprint, and models store its weights.
+        storable = isinstance(encoder, TimmEncoder) and encoder.projection is None
+        return replace(encoder, origin=replace(encoder.origin, loaded_as=None) if storable else encoder.origin)
     return load_encoder(encoder, image_size=options.image_size, pooling=options.pooling)
 
 

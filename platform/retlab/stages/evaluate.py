@@ -12,10 +12,13 @@ from retlab.config.loading import Overrides, resolve, to_yaml
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings
-from retlab.evaluation.plan import PROBE, PROTOCOLS, Plan, distinct_names, make_plan
+from retlab.evaluation.plan import FINETUNE, PROBE, PROTOCOLS, Plan, distinct_names, make_plan
+from retlab.models.model import ABOUT
+from retlab.models.writing import model_folder
 from retlab.records import claim, existing_record
 from retlab.reports.evaluation_report import evaluation_report
 from retlab.reports.evaluation_summary import summarise, terminal_table
+from retlab.reports.model_card import model_card
 from retlab.reports.spreadsheet import write_csv
 from retlab.reports.terminal import say, warn
 from retlab.stages.cluster import Cluster
@@ -59,6 +62,7 @@ def evaluate(
     asked = workspace.several(protocol) or (PROBE,)
     if unknown := set(asked) - set(PROTOCOLS):
         raise UserError(f"There is no protocol '{unknown.pop()}'. The protocols are: {', '.join(PROTOCOLS)}.")
+    asked += (PROBE,) if FINETUNE in asked else ()  # fine-tuning starts from the probe, and is compared with it
     sources, outside = workspace.sources(data), workspace.sources(external)
     if not sources or not workspace.several(encoder):
         raise UserError("An evaluation needs at least one --encoder and one --data.")
@@ -103,6 +107,11 @@ def run_evaluation(
         write_csv(folder / name, list(rows[0]) if rows else COMPARISON_COLUMNS, [list(row.values()) for row in rows])
     (folder / "predictions.parquet").write_table(outcome.prediction_table())
     (folder / "folds.parquet").write_table(outcome.fold_table())
+    for cell in (cell for cell in grid.cells if cell.protocol in (PROBE, FINETUNE)):
+        for fold in range(len(plan.question_of(cell).splits.folds)):
+            model = model_folder(folder, cell, fold)
+            card = model_card((model / ABOUT).read_json(), outcome, cell, warnings)
+            (model / "README.md").write_text(card)
     summary: dict[str, Any] = summarise(outcome) | {"warnings": warnings}
     (folder / "report.html").write_text(evaluation_report(outcome, summary, grid.features, grid.prompts))
     summary["mlflow_run_id"] = track_evaluation(tracker, outcome, named, folder, record, list(tables))

@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,22 +14,26 @@ import pyarrow.compute as pc
 import ray
 from threadpoolctl import threadpool_limits
 
+from retlab.data.augment import Augmentation
 from retlab.data.corpus import Corpus
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.cautions import subgroups
 from retlab.evaluation.fitting import Fit, prediction_table, probe_fit, zero_shot_fit
-from retlab.evaluation.heads import save_head
 from retlab.evaluation.outcome import Outcome
-from retlab.evaluation.plan import FEW_SHOT, PROBE, ZERO_SHOT, Cell, Plan, Question
+from retlab.evaluation.plan import FEW_SHOT, FINETUNE, PROBE, ZERO_SHOT, Cell, Plan, Question
 from retlab.evaluation.scoring import Sample, number_units, score
 from retlab.evaluation.splits import Budget
 from retlab.evaluation.zero_shot import NoPrompts, Prompts, prompts_for, zero_shot_logits
+from retlab.models.writing import ModelWriter
 from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
 from retlab.stages.cluster import Cluster, explained_failures
 from retlab.stages.features import Features, features_of
 from retlab.storage import Location
+
+if TYPE_CHECKING:
+    from retlab.stages.finetune import Finetunings
 
 
 class Grid:
@@ -50,6 +54,12 @@ class Grid:
         }
         if not self.cells:
             raise UserError("\n".join(["There is nothing to evaluate.", *self.skipped]))
+        self.models = ModelWriter(folder, plan)
+        self.finetunings: Finetunings | None = None
+        if FINETUNE in protocols:
+            from retlab.stages import finetune  # imports Ray Train
+
+            self.finetunings = finetune.Finetunings(cluster, plan, encoders, self.models, folder / "cells")
 
     @property
     def prompt_fingerprint(self) -> str:
@@ -61,13 +71,21 @@ class Grid:
         }
         self.cluster.connect()
         with explained_failures():
-            self._fit([cell for cell in self.cells if not self._file(cell).is_file()])
+            remaining = [cell for cell in self.cells if not self._file(cell).is_file()]
+            self._fit([cell for cell in remaining if cell.protocol != FINETUNE])
+            epochs = {}
+            if self.finetunings:
+                self.finetunings.train([cell for cell in remaining if cell.protocol == FINETUNE])
+                for cell in (cell for cell in self.cells if cell.protocol == FINETUNE):
+                    if cell in remaining:
+                        self._file(cell).write_table(self.finetunings.finish(cell))
+                    epochs[cell] = self.finetunings.epochs(cell)
             predictions = {}
             for cell in self.cells:
                 table = self._file(cell).read_table()
                 for dataset in self.plan.question_of(cell).scored_on:
                     predictions[cell._replace(dataset=dataset)] = table.filter(pc.field("dataset") == dataset)
-            return Outcome(self.plan, predictions, self._score(predictions))
+            return Outcome(self.plan, predictions, self._score(predictions), epochs)
 
     def _find_prompts(self) -> None:
         self.skipped += [
@@ -82,32 +100,44 @@ class Grid:
             except NoPrompts as reason:
                 self.skipped.append(f"Zero-shot is skipped for {question.dataset}, {task.name}: {reason}.")
 
-    def _embed(self, encoder: Encoder) -> dict[str, Features]:
-        options = self.plan.settings.features
-        found = features_of(self.cluster, encoder, needed_photographs(self.plan), options.device, options.precision)
-        return by_dataset(self.plan, encoder.project(found) if options.projected else found)
+    def _embed(self, encoder: Encoder, augmentation: Augmentation | None = None) -> dict[str, Features]:
+        options, training_only = self.plan.settings.features, augmentation is not None
+        corpus = needed_photographs(self.plan, training_only)
+        found = features_of(self.cluster, encoder, corpus, options.device, options.precision, augmentation)
+        return by_dataset(self.plan, encoder.project(found) if options.projected else found, training_only)
 
     def _fit(self, cells: list[Cell]) -> None:
         settings, remote_fit = self.plan.settings, self._remote(probe_fit)
         features = {name: ray.put(found) for name, found in self.features.items()}
+        augmentations = [Augmentation(settings.augment, settings.seed, n + 1) for n in range(settings.probe.views)]
+        views = {
+            name: ray.put([self._embed(self.encoders[name], augmentation) for augmentation in augmentations])
+            for name in dict.fromkeys(cell.encoder for cell in cells if cell.protocol != ZERO_SHOT)
+        }
         questions = {id(question): ray.put(question) for question in self.plan.questions}
         pending = {
             cell: [
-                remote_fit(questions[id(question)], features[cell.encoder], self.cells[cell], fold, seed, settings)
+                remote_fit(
+                    questions[id(question)],
+                    features[cell.encoder],
+                    self.cells[cell],
+                    fold,
+                    seed,
+                    settings,
+                    views[cell.encoder],
+                )
                 for fold in range(len(question.splits.folds))
                 for seed in range(settings.few_shot.seeds if cell.protocol == FEW_SHOT else 1)
             ]
             for cell in cells
             if cell.protocol != ZERO_SHOT and (question := self.plan.question_of(cell))
         }
-        with progress_bar("Fitting", len(self.cells)) as advance:
-            for done, cell in enumerate(cells, len(self.cells) - len(cells) + 1):
+        with progress_bar("Fitting", len(cells)) as advance:
+            for done, cell in enumerate(cells, 1):
                 question, encoder = self.plan.question_of(cell), self.encoders[cell.encoder]
                 fits = ray.get(pending.pop(cell)) if cell in pending else self._zero_shot(question, cell.encoder)
                 for fit in fits if cell.protocol == PROBE else ():
-                    described: dict[str, Any] = {"name": cell.encoder, "fingerprint": encoder.fingerprint}
-                    described |= {"preprocessing": asdict(encoder.preprocessing), **settings.features.model_dump()}
-                    save_head(self.folder / "models", cell, question, fit, described)
+                    self.models.write(cell, fit, encoder, self.features[cell.encoder])
                 self._file(cell).write_table(prediction_table(question, fits))
                 advance(done, "")
 
@@ -165,19 +195,18 @@ class Grid:
         return self.folder / f"cells/{fingerprint(cell)}.parquet"
 
 
-def needed_photographs(plan: Plan) -> Corpus:
+def needed_photographs(plan: Plan, training_only: bool = False) -> Corpus:
     datasets = list(plan.datasets.values())
     starts = np.cumsum([0, *(len(dataset.manifest) for dataset in datasets)])
-    return Corpus.of(datasets).take(
-        np.concatenate([plan.rows(name) + starts[i] for i, name in enumerate(plan.datasets)])
-    )
+    rows = plan.training_rows if training_only else plan.rows
+    return Corpus.of(datasets).take(np.concatenate([rows(name) + starts[i] for i, name in enumerate(plan.datasets)]))
 
 
-def by_dataset(plan: Plan, features: Features) -> dict[str, Features]:
+def by_dataset(plan: Plan, features: Features, training_only: bool = False) -> dict[str, Features]:
     """The features of `needed_photographs`, at their rows of each manifest. The other rows are zero."""
     spread, start = {}, 0
     for name, dataset in plan.datasets.items():
-        rows = plan.rows(name)
+        rows = plan.training_rows(name) if training_only else plan.rows(name)
         spread[name] = np.zeros((len(dataset.manifest), features.shape[1]), np.float32)
         spread[name][rows] = features[start : start + len(rows)]
         start += len(rows)

@@ -45,6 +45,9 @@ def track_evaluation(
                 child.log_metrics(_metrics(scores, outcome.metric_of(cell)))
                 for number, value in enumerate(scores.repeats):
                     child.log_metrics({"primary_by_fold_or_seed": value}, number)
+                for row in outcome.epochs.get(cell, ()):
+                    curves = {f"fold{row['fold']}/{name}": row[name] for name in ("train_loss", "validation")}
+                    child.log_metrics(curves, row["epoch"])
         for name in (*tables, "report.html", *(["predictions.parquet"] if settings.tracking.predictions else [])):
             parent.log_file(name, (folder / name).read_bytes())
     return parent.id

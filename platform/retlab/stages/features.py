@@ -1,41 +1,57 @@
-"""Features on a Ray Data actor pool, cached by weights, preprocessing and photograph."""
+"""Features, cached by weights, preprocessing and photograph."""
 
 from __future__ import annotations
 
+import functools
 import uuid
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 import torch
 from numpy.typing import NDArray
 
 from retlab import workspace
 from retlab.config.settings import Device, Precision
+from retlab.data.augment import Augmentation
 from retlab.data.corpus import Corpus
+from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import RetlabError
-from retlab.reports.terminal import progress_bar
-from retlab.stages.cluster import Cluster, explained_failures
+from retlab.records import fingerprint
+from retlab.stages.actors import map_rows
+from retlab.stages.cluster import Cluster
 from retlab.storage import Location
 
 Features = NDArray[np.float32]
-ROWS_PER_BLOCK = {"cpu": 64, "cuda": 512}
 ROWS_PER_CACHE_FILE = 1024  # a killed job loses at most these
-THREADS_PER_CPU_ACTOR = 4
 
 
 def features_of(
-    cluster: Cluster, encoder: Encoder, corpus: Corpus, device: Device = "auto", precision: Precision = "auto"
+    cluster: Cluster,
+    encoder: Encoder,
+    corpus: Corpus,
+    device: Device = "auto",
+    precision: Precision = "auto",
+    augmentation: Augmentation | None = None,
 ) -> Features:
     """[photographs, D], in the corpus's order. Only what the cache lacks is computed."""
-    known = _read_cache(_cache(encoder.fingerprint, precision), corpus.fingerprint)
+    key = fingerprint([encoder.fingerprint, repr(augmentation)]) if augmentation else encoder.fingerprint
+    known = _read_cache(_cache(key, precision), corpus.fingerprint)
     missing = corpus.take(np.flatnonzero([digest not in known for digest in corpus.fingerprint])).distinct()
-    if len(missing):
-        missing = missing.take(np.lexsort([missing.row, missing.shard, missing.source]))
-        known |= _compute(cluster, encoder, missing, device, precision)
+    missing = missing.take(np.lexsort([missing.row, missing.shard, missing.source]))
+    work = functools.partial(_embed, encoder.image_side(), missing, precision, augmentation)
+    title = f"Embedding {f'view {augmentation.number} ' if augmentation else ''}with {encoder.name}"
+    unsaved: list[bytes] = []
+    for rows, features in map_rows(cluster, work, len(missing), device, title) if len(missing) else ():
+        digests = missing.fingerprint[rows].tolist()
+        known.update(zip(digests, features, strict=True))
+        unsaved += digests
+        if len(unsaved) >= ROWS_PER_CACHE_FILE:
+            remember_features(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
+            unsaved = []
+    if unsaved:
+        remember_features(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
     return np.stack([known[digest] for digest in corpus.fingerprint])
 
 
@@ -48,53 +64,19 @@ def feature_column(features: Features) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(features.reshape(-1), features.shape[1])
 
 
-class _Embedder:
-    def __init__(self, shared: list[Any], device: str, precision: Precision, threads: int) -> None:
-        torch.set_num_threads(threads)
-        self.encoder, self.corpus = ray.get(shared)
-        self.encoder.model.to(device)
-        self.dtype = choose_dtype(precision, torch.device(device))
-
-    def __call__(self, block: dict[str, Any]) -> dict[str, Any]:
-        return {"row": block["row"], "features": self.encoder.embed_stored(self.corpus, block["row"], self.dtype)}
-
-
-def _compute(
-    cluster: Cluster, encoder: Encoder, corpus: Corpus, device: Device, precision: Precision
-) -> dict[bytes, Features]:
-    capacity = cluster.capacity()
-    kind = "cuda" if capacity.uses_gpu(device) else "cpu"
-    blocks = -(-len(corpus) // ROWS_PER_BLOCK[kind])
-    threads = 1 if kind == "cuda" else min(THREADS_PER_CPU_ACTOR, capacity.cores, max(n.cpus for n in capacity.nodes))
-    actors = capacity.gpus if kind == "cuda" else min(capacity.cores // threads, capacity.room_for(threads, 0))
-    image_side = Encoder(encoder.name, encoder.model, encoder.preprocessing)
-    found: dict[bytes, Features] = {}
-    unsaved: list[bytes] = []
-    with progress_bar(f"Embedding with {encoder.name}", len(corpus)) as advance, explained_failures():
-        cluster.connect()
-        work = [pa.table({"row": rows}) for rows in np.array_split(np.arange(len(corpus)), blocks)]
-        embedded = ray.data.from_blocks(work).map_batches(
-            _Embedder,
-            fn_constructor_args=([ray.put(image_side), ray.put(corpus)], kind, precision, threads),
-            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(actors, blocks)),
-            num_cpus=threads,
-            num_gpus=int(kind == "cuda"),
-            # Restarts make Ray print a false alarm, and only a cluster has nodes to lose.
-            max_restarts=0 if capacity.local_cores else -1,
-        )
-        for block in embedded.iter_batches(batch_size=None, prefetch_batches=0):
-            if not np.isfinite(block["features"]).all():
-                raise RetlabError(
-                    f"{encoder.name} gives features that aren't finite. Check its weights, or use float32."
-                )
-            digests = corpus.fingerprint[block["row"]].tolist()
-            found.update(zip(digests, np.array(block["features"]), strict=True))
-            unsaved += digests
-            if len(unsaved) >= ROWS_PER_CACHE_FILE or len(found) == len(corpus):
-                remember_features(encoder.fingerprint, precision, unsaved, np.stack([found[key] for key in unsaved]))
-                unsaved = []
-            advance(len(found), "")
-    return found
+def _embed(
+    encoder: Encoder,
+    corpus: Corpus,
+    precision: Precision,
+    augmentation: Augmentation | None,
+    rows: Indices,
+    device: torch.device,
+) -> Features:
+    encoder.model.to(device)
+    features = encoder.embed_stored(corpus, rows, choose_dtype(precision, device), augmentation)
+    if not np.isfinite(features).all():
+        raise RetlabError(f"{encoder.name} gives features that aren't finite. Check its weights, or use float32.")
+    return features
 
 
 def _cache(weights: str, precision: Precision) -> Location:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ from retlab.reports.terminal import Advance, progress_bar, say
 from retlab.stages.cluster import Cluster
 from retlab.stages.features import Features, features_of
 from retlab.stages.resources import TrainingPlan, plan_training
-from retlab.stages.training import TrainingJob, run_training
+from retlab.stages.training import TrainingJob
 from retlab.stages.validation import MACRO_AUROC, Validation
+from retlab.stages.workers import run_workers
 from retlab.storage import Location
 
 
@@ -91,8 +93,8 @@ class PretrainingSession:
             record.write(self.folder)
             tracked.log_file("config.yaml", to_yaml(settings).encode())
             with progress_bar("Pre-training", schedule.steps) as advance:
-                local = self.cluster.capacity().local_cores is not None
-                run_training(job, lambda event: self._handle(event, tracked, advance), local)
+                handle = functools.partial(self._handle, tracked=tracked, advance=advance)
+                run_workers(self.cluster, job, handle, self.resources, self.folder, train.max_failures)
 
     def finish(self, record: Record) -> None:
         (self.folder / "summary.json").write_json(self.summary)

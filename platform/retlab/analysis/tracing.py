@@ -1,0 +1,86 @@
+"""One block of photographs through a ViT: whole, and as each subset of its tokens (the RetMAE paper's table 1)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from retlab.analysis import decodability
+from retlab.config.evaluation import AnalyzeSettings
+from retlab.data.corpus import Corpus
+from retlab.data.read_plan import Indices
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.precision import autocast, choose_dtype
+from retlab.encoders.vit import Vit
+from retlab.errors import RetlabError
+from retlab.frequency.scores import token_scores, top_tokens
+from retlab.stats.bootstrap import Floats
+
+FULL, MOST, LOW, FEW, HIGH = SUBSETS = ("full", "random, many", "low-frequency", "random, few", "high-frequency")
+DEPTHS, SOURCES = ("early", "middle", "late"), ("patch tokens", "attention")
+Decoded = dict[tuple[str, str], Floats]  # by source and depth
+
+
+@dataclass(frozen=True)
+class Traced:
+    features: dict[str, NDArray[np.float32]]  # by subset: [blocks, N, D]
+    decoded: Decoded  # the products for a ridge, or each photograph's errors under one
+
+
+def watched_blocks(blocks: int) -> list[int]:
+    """From 0: a sixth of the way through, halfway, and the last."""
+    return [max(1, round(blocks * share)) - 1 for share in (1 / 6, 1 / 2, 1)]
+
+
+def token_subsets(scores: NDArray[np.float32], ratio: float, draws: list[np.random.Generator]) -> dict[str, Indices]:
+    """The kept patches [N, K]. Each random subset is as large as the frequency subset beside it."""
+    high, count = top_tokens(scores, min(ratio, 1 - 1 / scores.shape[1])), scores.shape[1]
+    low = np.stack([np.setdiff1d(np.arange(count), row) for row in high])
+    shuffled = np.stack([random.permutation(count) for random in draws])
+    return {MOST: shuffled[:, high.shape[1] :], LOW: low, FEW: shuffled[:, : high.shape[1]], HIGH: high}
+
+
+@dataclass(frozen=True)
+class Tracer:
+    encoder: Encoder
+    corpus: Corpus
+    settings: AnalyzeSettings
+    ridges: Decoded | None = None  # without them, it gathers what is needed to fit them
+
+    def __call__(self, rows: Indices, device: torch.device) -> Traced:
+        self.encoder.model.to(device)
+        parts = (self._batch(batch, device) for batch in self.encoder.batches(rows))
+        whole = next(parts)
+        for part in parts:
+            for name, features in part.features.items():
+                whole.features[name] = np.concatenate([whole.features[name], features], 1)
+            for key, found in part.decoded.items():
+                whole.decoded[key] = np.r_[whole.decoded[key], found] if self.ridges else whole.decoded[key] + found
+        return whole
+
+    @torch.inference_mode()
+    def _batch(self, rows: Indices, device: torch.device) -> Traced:
+        vit, settings = Vit(self.encoder), self.settings
+        pixels, side = self.encoder.stored_pixels(self.corpus, rows), vit.grid * vit.patch_size
+        scores = token_scores(pixels[:, :side, :side], vit.patch_size, settings.frequency)
+        draws = [np.random.default_rng([settings.seed, int(key[:15], 16)]) for key in self.corpus.fingerprint[rows]]
+        images = self.encoder.normalise(torch.tensor(pixels, device=device))
+        with autocast(device, choose_dtype(settings.features.precision, device)):
+            traces = {FULL: vit.trace(images, watched=watched_blocks(len(vit.blocks)))}
+            for name, kept in token_subsets(scores, settings.frequency.ratio, draws).items():
+                traces[name] = vit.trace(images, torch.tensor(kept, device=device))
+        features = {name: torch.stack(trace.features).cpu().numpy() for name, trace in traces.items()}
+        if not all(np.isfinite(found).all() for found in features.values()):
+            raise RetlabError(f"{self.encoder.name} gives features that aren't finite. Check it, or use float32.")
+        decoded = {}
+        for source, layers in zip(SOURCES, (traces[FULL].patches, traces[FULL].attention), strict=True):
+            for depth, layer in zip(DEPTHS, layers, strict=True):
+                tokens = layer.cpu().numpy()
+                if self.ridges:
+                    decoded[source, depth] = decodability.errors(self.ridges[source, depth], tokens, scores)
+                else:
+                    decoded[source, depth] = decodability.products(tokens, scores)
+        return Traced(features, decoded)

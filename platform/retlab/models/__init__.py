@@ -1,0 +1,1 @@
+"""Fitted models: their folders, predictions, heat maps and exports."""

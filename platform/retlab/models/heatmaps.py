@@ -1,0 +1,71 @@
+"""Where in a photograph a class's logit comes from: gradient times activation, summed over channels."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from retlab.errors import UserError
+from retlab.evaluation.classifier import Classifier
+from retlab.models.model import Model
+from retlab.stats.metrics import is_one_of_many
+
+ATTENTION_INPUTS = (".norm1", ".ln_1")  # timm's name, and open_clip's
+LATE_SHARE = 1 / 3  # of a ViT's blocks
+
+
+def heat_maps(model: Model, pixels: NDArray[np.uint8], classes: Sequence[int]) -> list[NDArray[np.float32]]:
+    """For one photograph [S, S, 3], a map [G, G] of the evidence for each class, in logits, zero where there is none.
+
+    A CNN's is taken at its last feature map (HiResCAM, Draelos and Carin 2020). A ViT's last patch tokens reach no
+    logit, so its map is summed over what its late blocks attend to, each token less the mean token.
+    """
+    encoder = model.encoder
+    network = Classifier(encoder, model.head, model.projected).to(encoder.device).requires_grad_(False)
+    tokens: list[Tensor] = []
+    maps: list[Tensor] = []
+
+    def record(name: str, output: Any) -> None:
+        if isinstance(output, Tensor) and output.ndim == 3 and name.endswith(ATTENTION_INPUTS):
+            tokens.append(output)
+        elif isinstance(output, Tensor) and output.ndim == 4 and min(output.shape[1:]) > 1:
+            maps[:] = [output]
+
+    with contextlib.ExitStack() as hooks, torch.enable_grad():
+        for name, module in encoder.model.named_modules():
+            hooks.enter_context(module.register_forward_hook(lambda _, __, output, name=name: record(name, output)))
+        logits = network(encoder.normalise(torch.tensor(pixels[None], device=encoder.device)).requires_grad_())[0]
+        layers = tokens[-math.ceil(LATE_SHARE * len(tokens)) :] or maps
+        if not layers:
+            raise UserError(f"'{encoder.name}' has no feature map or patch tokens, so it has no heat maps.")
+        found = []
+        for index in classes:
+            gradients = torch.autograd.grad(_log_odds(model, logits, index), layers, retain_graph=True)
+            parts = [_evidence(layer[0].detach(), slope[0]) for layer, slope in zip(layers, gradients, strict=True)]
+            found.append(torch.stack([part for part in parts if part.shape == parts[-1].shape]).sum(0))
+    return [part.relu().cpu().numpy() for part in found]
+
+
+def _log_odds(model: Model, logits: Tensor, index: int) -> Tensor:
+    if model.task.kind == "binary":
+        return logits[0] * (1 if index else -1)
+    if not is_one_of_many(model.task.kind):
+        return logits[index]
+    rivals = [other for other in np.flatnonzero(np.isfinite(model.head.bias)).tolist() if other != index]
+    return logits[index] - logits[rivals].logsumexp(0)
+
+
+def _evidence(activations: Tensor, gradients: Tensor) -> Tensor:
+    if activations.ndim == 3:
+        channels_first = activations.shape[1] == activations.shape[2]
+        return (activations * gradients).sum(0 if channels_first else 2)
+    grid = math.isqrt(len(activations))  # [CLS] and registers come first, and are fewer than a row
+    patches = activations[-grid * grid :]
+    return ((patches - patches.mean(0)) * gradients[-grid * grid :]).sum(1).view(grid, grid)

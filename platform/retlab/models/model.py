@@ -1,0 +1,136 @@
+"""A model's folder, opened: everything from a photograph's file to its probabilities."""
+
+from __future__ import annotations
+
+import copy
+import math
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image
+from safetensors import SafetensorError
+from safetensors.numpy import load
+
+from retlab.config.settings import PrepareSettings
+from retlab.data.photographs import decode_stored, encode_jpeg
+from retlab.data.shards import reduce_photograph
+from retlab.data.tasks import Task
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.loading import load_encoder
+from retlab.encoders.weights import load_strictly, read_tensors
+from retlab.errors import UserError, first_line, some_of
+from retlab.evaluation.probe import Features, Head
+from retlab.models.familiarity import Familiarity
+from retlab.stats.bootstrap import Floats
+from retlab.stats.metrics import is_one_of_many, probabilities
+from retlab.storage import Location, PathLike
+
+FORMAT_VERSION = 1
+ABOUT, HEAD, ENCODER, TUNED = "model.json", "head.safetensors", "encoder", "tuned.safetensors"
+WITNESS_TOLERANCE = 1e-3  # of the features' length
+
+
+@dataclass(frozen=True)
+class Model:
+    about: dict[str, Any]  # model.json
+    task: Task
+    encoder: Encoder
+    head: Head
+    familiarity: Familiarity
+
+    @property
+    def projected(self) -> bool:
+        return bool(self.about["encoder"]["projected"])
+
+    def as_stored(self, file: IO[bytes]) -> Image.Image:
+        """Reduced and compressed as the training photographs were."""
+        return decode_stored(encode_jpeg(reduce_photograph(file, PrepareSettings(**self.about["prepare"]))[1]))
+
+    def probabilities(self, logits: Floats) -> Floats:
+        """[N, classes], calibrated. A regression's values pass through."""
+        chances = probabilities(self.task.kind, logits / self.about["temperature"])
+        return np.hstack([1 - chances, chances]) if self.task.kind == "binary" else chances
+
+    def called(self, logits: Floats) -> list[int]:
+        """The class, or the labels, that one photograph's logits decide for."""
+        if self.task.kind == "binary":
+            return [int(logits[0] > (self.about["threshold"] or 0))]
+        return [int(logits.argmax())] if is_one_of_many(self.task.kind) else np.flatnonzero(logits > 0).tolist()
+
+
+def witness(encoder: Encoder, projected: bool) -> Features:
+    """The features of a fixed pattern. Unlike a hash of the weights, they survive another machine's rounding."""
+    y, x, channel = np.indices((encoder.preprocessing.size,) * 2 + (3,))
+    features = encoder.embed_pixels(((x * x // 7 + y * (3 + channel) + x * y // 5) % 256).astype(np.uint8)[None])
+    return encoder.project(features) if projected else features
+
+
+def is_model(folder: Location) -> bool:
+    return (folder / ABOUT).is_file()
+
+
+def read_head(folder: Location) -> Head:
+    tensors = _read_arrays(folder)
+    return Head(tensors["mean"], tensors["std"], tensors["weight"], tensors["bias"], math.nan)
+
+
+def load_model(folder: Location, encoder: Encoder | PathLike | None = None) -> Model:
+    """`encoder` stands in for a reference that doesn't lead anywhere on this machine. It is verified too."""
+    about = (folder / ABOUT).read_json()
+    try:
+        if about["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{folder} was written by a newer retlab (model format {about['format_version']}).")
+        tensors, described = _read_arrays(folder), about["encoder"]
+        familiarity = Familiarity(*(tensors[f"familiarity.{name}"] for name in ("centre", "basis", "variances")))
+        task, expected = Task.from_json(about["task"]), tensors["witness"]
+        model = Model(about, task, _encoder(folder, described, encoder), read_head(folder), familiarity)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder} is damaged, or isn't retlab's: it lacks {error}.") from error
+    found = witness(model.encoder, model.projected)
+    differs = found.shape != expected.shape or not (
+        np.linalg.norm(found - expected) <= WITNESS_TOLERANCE * np.linalg.norm(expected)
+    )
+    if differs or described["preprocessing"] != preprocessing_json(model.encoder):
+        raise UserError(
+            f"The encoder isn't the one that {folder} was fitted on ({described['name']}): its features differ. "
+            "Give the right one with --encoder."
+        )
+    return model
+
+
+def preprocessing_json(encoder: Encoder) -> dict[str, Any]:
+    return {key: list(v) if isinstance(v, tuple) else v for key, v in vars(encoder.preprocessing).items()}
+
+
+def models_in(folder: Location) -> str:
+    """For a message. Empty, if there are none."""
+    parents = (folder / "models", folder) if folder.name == "models" else (folder / "models",)
+    files = (parent / entry.path for parent in parents for entry in parent.files())
+    return some_of(file.parent for file in files if file.name == ABOUT)
+
+
+def _encoder(folder: Location, described: dict[str, Any], given: Encoder | PathLike | None) -> Encoder:
+    if isinstance(given, Encoder):
+        encoder = replace(given, model=copy.deepcopy(given.model).cpu())
+    elif given is None and described["stored"]:
+        encoder = load_encoder(folder / ENCODER)
+    elif given is None and not described["loaded_as"]:
+        raise UserError(f"{folder} was fitted on your own Encoder, '{described['name']}'. Pass it as `encoder=`.")
+    else:
+        arguments = (described["loaded_as"] or {}) | ({"name": given} if given else {})
+        try:
+            encoder = load_encoder(**arguments)
+        except UserError as error:
+            remedy = f"{folder} needs the encoder {described['name']}. Say where it is with --encoder NAME@PATH."
+            raise UserError(f"{error}\n{remedy}") from error
+    if described["tuned"] and not described["stored"]:
+        load_strictly(encoder.model, read_tensors(folder / TUNED), described["name"])
+    return encoder
+
+
+def _read_arrays(folder: Location) -> dict[str, Any]:
+    try:
+        return load((folder / HEAD).read_bytes())
+    except SafetensorError as error:
+        raise UserError(f"{folder / HEAD} is damaged: {first_line(error)}") from error

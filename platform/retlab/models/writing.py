@@ -1,0 +1,104 @@
+"""Writing an evaluation's models. No file is a pickle."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import save
+
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.timm_models import TimmEncoder
+from retlab.encoders.weights import write_with_notes
+from retlab.evaluation.fitting import Fit
+from retlab.evaluation.plan import FINETUNE, Cell, Plan
+from retlab.evaluation.probe import Features
+from retlab.models.familiarity import Familiarity
+from retlab.models.model import ABOUT, ENCODER, FORMAT_VERSION, HEAD, TUNED, preprocessing_json, witness
+from retlab.records import fingerprint, provenance
+from retlab.storage import Location
+
+
+def model_folder(evaluation: Location, cell: Cell, fold: int) -> Location:
+    parts = (cell.dataset, cell.task, cell.encoder)
+    safe = [re.sub(r"[^\w-]+", "-", part)[:60] for part in parts]
+    distinct = [] if tuple(safe) == parts else [fingerprint(parts)[:6]]
+    name = ".".join([*safe, *[FINETUNE] * (cell.protocol == FINETUNE), f"fold{fold}", *distinct])
+    return evaluation / f"models/{name}"
+
+
+class ModelWriter:
+    def __init__(self, evaluation: Location, plan: Plan) -> None:
+        self.folder, self.plan = evaluation, plan
+        self._stored: dict[str, Location] = {}  # by fingerprint: the probes of one encoder share its files
+
+    def write(
+        self,
+        cell: Cell,
+        fit: Fit,
+        encoder: Encoder,
+        features: Mapping[str, Features],
+        epochs: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        """`model.json` comes last, so a folder that has it is whole."""
+        assert fit.head
+        question, dataset, settings = self.plan.question_of(cell), self.plan.datasets[cell.dataset], self.plan.settings
+        folder, tuned = model_folder(self.folder, cell, fit.fold), cell.protocol == FINETUNE
+        projected = settings.features.projected and encoder.projection is not None
+        stored = isinstance(encoder, TimmEncoder) and not projected and (tuned or not _can_be_downloaded(encoder))
+        if stored:
+            self._store(encoder, folder / ENCODER)
+        elif tuned:
+            write_with_notes(folder / TUNED, encoder.model.state_dict(), None)
+
+        own, split = features[cell.dataset], question.splits.folds[fit.fold]
+        arrays = {key: value for key, value in vars(fit.head).items() if key != "c"}
+        arrays |= {f"familiarity.{k}": v for k, v in vars(Familiarity.fit(own[split.train], own[split.val])).items()}
+        arrays["witness"] = witness(encoder, projected)
+        (folder / HEAD).write_bytes(save({key: np.ascontiguousarray(value) for key, value in arrays.items()}))
+        about = {
+            "format_version": FORMAT_VERSION,
+            "dataset": cell.dataset,
+            "synthetic": dataset.synthetic,
+            "task": asdict(question.task),
+            "protocol": cell.protocol,
+            "fold": fit.fold,
+            "folds": len(question.splits.folds),
+            "train_labels": fit.train_labels,
+            "validation_labels": fit.validation_labels,
+            "prepare": dataset.record.inputs["settings"],
+            "encoder": {
+                "name": cell.encoder,
+                "fingerprint": encoder.fingerprint,
+                "stored": stored,
+                "loaded_as": None if stored else encoder.origin.loaded_as,
+                "tuned": tuned,
+                "preprocessing": preprocessing_json(encoder),
+                "projected": projected,
+                "precision": settings.features.precision,
+            },
+            "c": None if tuned else fit.head.c,
+            "epochs": list(epochs),
+            "temperature": fit.temperature,
+            "threshold": None if math.isnan(fit.threshold) else fit.threshold,
+            "specificity": question.specificity,
+            "provenance": provenance(),
+        }
+        (folder / ABOUT).write_json(about)
+
+    def _store(self, encoder: Any, folder: Location) -> None:
+        first = self._stored.setdefault(encoder.fingerprint, folder)
+        if first == folder:
+            encoder.save(folder)
+            return
+        for entry in first.files():
+            (first / entry.path).copy_to(folder / entry.path)
+
+
+def _can_be_downloaded(encoder: Encoder) -> bool:
+    name = (encoder.origin.loaded_as or {}).get("name")
+    return name is not None and "@" not in name and "local-dir:" not in name

@@ -1,0 +1,91 @@
+"""An analysis's answers and its `report.html`. It shows photographs, but no file name or patient ID."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from retlab.analysis.study import Row
+from retlab.analysis.tracing import FEW, HIGH
+from retlab.data.dataset import Dataset
+from retlab.reports import analysis_figures as figures
+from retlab.reports.evaluation_summary import with_interval
+from retlab.reports.pages import render
+from retlab.stats.bootstrap import Floats
+from retlab.stats.significance import ALPHA
+
+Tables = Mapping[str, list[Row]]
+
+
+def answers(tables: Tables) -> list[str]:
+    found = []
+    for name in dict.fromkeys(row["encoder"] for row in tables["token_subsets"]):
+        own = {table: [row for row in rows if row.get("encoder") == name] for table, rows in tables.items()}
+        cka = {row["subset"]: row["value"] for row in own["token_subsets"] if row["metric"] == "cka"}
+        text = f"{name}: CKA to the full input is {cka[HIGH]:.2f} for high-frequency tokens, "
+        text += f"and {cka[FEW]:.2f} for as many random ones."
+        contrasts = [row for row in own.get("subset_comparisons", ()) if row["minus"] == FEW]
+        if contrasts and not math.isnan((row := contrasts[-1])["value"]):
+            side = "clearly ahead" if row["value"] > 0 else "clearly behind"
+            side = side if row["p_holm"] < ALPHA else "no clear difference"
+            text += f" Their AUROC less the random ones' ({row['task']}) is {_interval(row)}: {side}."
+        found.append(text)
+    if shares := tables.get("high_frequency_share"):
+        data, reference = shares
+        found.append(
+            f"The median image has {data['median_share']:.1%} high-frequency pixels in {data['data']}, and "
+            f"{reference['median_share']:.1%} in {reference['data']} (Mann-Whitney p = {data['mann_whitney_p']:.2g})."
+        )
+    return found
+
+
+def analysis_report(
+    dataset: Dataset,
+    tables: Tables,
+    parts: Mapping[str, Mapping[str, Any]],
+    shares: Mapping[str, Floats],
+    warnings: Sequence[str],
+    pictures: bool,
+) -> str:
+    encoders, subsets, decoded = list(parts), tables["token_subsets"], tables["decodability"]
+    tasks = list(dict.fromkeys(row["task"] for row in subsets if row["task"]))
+    lines: dict[tuple[str, str], list[str]] = {}
+    for row in subsets:
+        lines.setdefault((row["encoder"], row["subset"]), []).append(_interval(row))
+    titles = {row["subset"]: figures.subset_title(row) for row in subsets}
+    contrasts = [
+        [r["encoder"], r["task"], f"{titles[r['subset']]} − {titles[r['minus']]}", _interval(r), f"{r['p_holm']:.4f}"]
+        for r in tables.get("subset_comparisons", ())
+    ]
+    return render(
+        "analysis.html",
+        title=f"Inside {encoders[0] if len(encoders) == 1 else 'the encoders'}, on {dataset.name}",
+        answers=answers(tables),
+        warnings=warnings,
+        synthetic=dataset.synthetic,
+        counts=decoded[0],
+        subsets=[["Encoder", "Tokens", "CKA", *(f"AUROC, {task}" for task in tasks)]]
+        + [[name, titles[subset], *values] for (name, subset), values in lines.items()],
+        subsets_figure=figures.subsets_figure(subsets, encoders, tasks[-1] if tasks else None),
+        contrasts=[["Encoder", "Task", "Subsets", "Difference in AUROC", "Holm p"], *contrasts],
+        layers_figure=figures.layers_figure(tables["layer_cka"], encoders),
+        decodability=[["Encoder", "From", "Block", "Pooled R²", "Per image: median (quartiles)"]]
+        + [
+            [
+                row["encoder"],
+                row["source"],
+                f"{row['block']} ({row['depth']})",
+                _interval(row, "pooled_r2"),
+                with_interval(*(row[f"per_image_{name}"] for name in ("median", "q1", "q3"))),
+            ]
+            for row in decoded
+        ],
+        decodability_figure=figures.decodability_figure(decoded, {n: p["per_image_r2"] for n, p in parts.items()}),
+        pictures={name: part["picture"] for name, part in parts.items() if part["picture"] and pictures},
+        shares_figure=figures.shares_figure(shares) if shares else None,
+    )
+
+
+def _interval(row: Row, name: str = "value") -> str:
+    return with_interval(row[name], row["ci_low"], row["ci_high"])

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import retlab
+from retlab.data.synthetic import synthetic_eye
+from retlab.data.tasks import Task
+from retlab.evaluation.probe import fit_probe
+from retlab.models.familiarity import Familiarity
+from retlab.models.heatmaps import heat_maps
+from retlab.models.model import Model
+
+SIZE = 224
+
+
+def lesion_model(encoder, count):
+    features = encoder.embed(synthetic_eye(seed, SIZE, 3 * (seed % 2)).image for seed in range(count))
+    sides = [(features[part], np.arange(count)[part, None] % 2.0) for part in (slice(8, None), slice(8))]
+    head, task = fit_probe("binary", 1, *sides, [0.01]), Task("lesions", "binary", ())
+    return Model({"encoder": {"projected": False}}, task, encoder, head, None)
+
+
+def peaks_on_lesions(model, seeds, index):
+    """The share of peaks whose cell holds a lesion, and the share of the retina's cells that do."""
+    hits, chance = [], []
+    for seed in seeds:
+        eye = synthetic_eye(seed, SIZE, 3)
+        pixels = model.encoder.preprocessing.pixels(eye.image)
+        mask = model.encoder.preprocessing.pixels(Image.fromarray(eye.lesion_mask).convert("RGB"))[..., 0] > 127
+        (heat,) = heat_maps(model, pixels, [index])
+        cells = (len(heat), SIZE // len(heat)) * 2
+        lesions, retina = mask.reshape(cells).any((1, 3)), (pixels.max(2) > 20).reshape(cells).any((1, 3))
+        hits.append(lesions.flat[heat.argmax()])
+        chance.append(lesions.sum() / retina.sum())
+    return np.mean(hits), np.mean(chance)
+
+
+@pytest.mark.parametrize("name", ["dinov2-small", "resnet50"])
+def test_the_peak_falls_on_a_planted_lesion_and_only_for_its_class(name):
+    model = lesion_model(retlab.load_encoder(name), 32)
+    hits, chance = peaks_on_lesions(model, range(1000, 1012), 1)
+    print(f"{name}: {hits:.2f} of peaks, and {chance:.2f} by chance")
+    assert hits > 0.7
+    assert hits > 4 * chance
+    assert peaks_on_lesions(model, range(1000, 1004), 0)[0] < 0.3
+
+
+def test_few_new_photographs_are_unfamiliar_and_a_shift_in_a_quiet_direction_is():
+    random = np.random.default_rng(0)
+    train, val, new = random.normal(3, np.r_[[20] * 4, [1] * 60], (3, 200, 64))
+    familiarity = Familiarity.fit(train, val)
+    assert np.mean(familiarity.distance(new) > 1) < 0.02
+    assert np.mean(familiarity.distance(new + 15 * np.eye(64)[0]) > 1) < 0.02
+    assert np.mean(familiarity.distance(new + 15 * np.eye(64)[-1]) > 1) > 0.98

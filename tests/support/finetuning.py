@@ -1,0 +1,28 @@
+"""A fine-tuning as `evaluate` sets it up, to run without Ray."""
+
+import numpy as np
+import torch
+
+from retlab.config.evaluation import EvaluateSettings
+from retlab.config.loading import resolve
+from retlab.data.corpus import Corpus
+from retlab.data.dataset import Dataset
+from retlab.evaluation.finetuning import Finetuning
+from retlab.evaluation.fitting import probe_fit
+from retlab.evaluation.plan import make_plan
+from retlab.evaluation.splits import Budget
+from retlab.storage import Location
+
+CPU = torch.device("cpu")
+
+
+def finetuning(data, folder, encoder, task, options):
+    dataset = Dataset.open(Location.of(data))
+    settings, corpus = (
+        resolve(EvaluateSettings, {"finetune": options, "features.precision": "float32"}),
+        Corpus.of([dataset]),
+    )
+    (question,) = make_plan([dataset], (), [task], settings).questions
+    features = {dataset.name: encoder.embed_stored(corpus, np.arange(len(corpus)), torch.float32)}
+    probe = probe_fit(question, features, Budget(), 0, 0, settings).head
+    return Finetuning(task, Location.of(folder), question, 0, probe, {dataset.name: corpus}, settings)
