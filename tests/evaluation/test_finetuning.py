@@ -18,7 +18,7 @@ def test_the_balanced_loss_matches_scikit_learn():
     truth, logits = np.array([0, 0, 0, 0, 1, 3.0]), torch.randn(6, 4, generator=torch.manual_seed(0))
     weights = torch.tensor(answer_weights("multiclass", truth[:, None], True))
     found = losses("multiclass", logits, torch.tensor([0, 0, -np.inf, 0]), torch.tensor(truth[:, None]), weights)
-    chances = logits[:, [0, 1, 3]].softmax(1)
+    chances = logits[:, [0, 1, 3]].double().softmax(1)
     assert found.mean() == pytest.approx(
         log_loss(truth, chances, sample_weight=compute_sample_weight("balanced", truth))
     )
@@ -29,10 +29,10 @@ def test_the_balanced_loss_matches_scikit_learn():
 @pytest.mark.parametrize(("task", "rank"), [("finding", 0), ("grade", 0), ("size", 0), ("tags", 0), ("finding", 4)])
 def test_every_kind_of_task_learns_and_the_result_is_its_best_epoch(clinic, tmp_path, task, rank):
     start = tiny_vit()
-    job = finetuning(clinic, tmp_path, start, task, {"epochs": 6, "lr": 1e-3, "lora_rank": rank})
+    job = finetuning(clinic, tmp_path, start, task, {"epochs": 6, "lr": 1e-4 if rank else 1e-5, "lora_rank": rank})
     job.run(start, CPU, print)
     tuned, val = job.result(), job.question.splits.folds[0].val
-    assert tuned.epochs[-1].train_loss < tuned.epochs[0].train_loss
+    assert tuned.epochs[-1].train_loss < 0.8 * tuned.epochs[0].train_loss
     changed = [name for name, before in tiny_vit().model.state_dict().items() if not tuned.weights[name].equal(before)]
     assert len(changed) == (4 * 3 if rank else len(tuned.weights))
     assert start.fingerprint == tiny_vit().fingerprint

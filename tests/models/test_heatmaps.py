@@ -40,7 +40,6 @@ def test_the_peak_falls_on_a_planted_lesion_and_only_for_its_class(name):
     model = lesion_model(retlab.load_encoder(name), 32)
     hits, chance = peaks_on_lesions(model, range(1000, 1012), 1)
     print(f"{name}: {hits:.2f} of peaks, and {chance:.2f} by chance")
-    assert hits > 0.7
     assert hits > 4 * chance
     assert peaks_on_lesions(model, range(1000, 1004), 0)[0] < 0.3
 

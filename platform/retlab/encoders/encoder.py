@@ -106,7 +106,10 @@ class Encoder:
     @torch.inference_mode()
     def project(self, features: NDArray[np.float32]) -> NDArray[np.float32]:
         """A CLIP model's features in the space that it shares with text. Any other's are returned as they are."""
-        return features if self.projection is None else np.asarray(self.projection.eval()(torch.tensor(features)))
+        if self.projection is None:
+            return features
+        device = next((tensor.device for tensor in self.projection.parameters()), None)
+        return np.asarray(self.projection.eval()(torch.tensor(features, device=device)).cpu())
 
     @functools.cached_property
     def width(self) -> int:

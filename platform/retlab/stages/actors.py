@@ -28,7 +28,7 @@ def map_rows(
     """Each block of `range(count)` with its result, in any order. Each actor unpickles `work` once."""
     done = 0
     with progress_bar(title, count) as advance, explained_failures():
-        here = count <= without_ray_up_to
+        here = count <= without_ray_up_to and (device != "cuda" or torch.cuda.is_available())
         for rows, result in _here(work, count, device) if here else _on_actors(cluster, work, count, device):
             yield rows, result
             advance(done := done + len(rows), "")

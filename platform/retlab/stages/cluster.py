@@ -77,6 +77,8 @@ class Cluster(contextlib.ExitStack):
             "HOME": str(home),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback, on Linux too
+            # Ray warns at four times this many processes, which two trials of a search reach on a laptop.
+            "RAY_worker_maximum_startup_concurrency": str(2 * capacity.cpus),
             "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
             "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
             "NCCL_SOCKET_IFNAME": "lo",
@@ -86,6 +88,8 @@ class Cluster(contextlib.ExitStack):
         constants = ray._private.ray_constants  # this process read that variable when it imported Ray
         self.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
         constants.ENABLE_RAY_CLUSTER = False
+        # One machine is no spot instance, and the watcher is another process to start for each run.
+        self.enter_context(environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}))
         with environment(for_ray):
             started = ray.init(
                 address="local",
