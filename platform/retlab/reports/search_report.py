@@ -44,7 +44,7 @@ def training_findings(best: Candidate, start: Mapping[str, float], metric: str, 
         f"The starting encoder has {start[metric]:.3f}. {caution}"
     )
     method = (
-        f"Each trial is a pre-training run, probed on {probed}. The score is the mean AUROC. No test label was read."
+        f"Each trial is a pre-training run, probed on {probed}. The score is the mean AUROC. No test label was scored."
     )
     return Findings(answer, method, "Validation macro AUROC", start[metric], "starting encoder", start)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -95,6 +96,7 @@ def fitting_batch(settings: PretrainSettings, photographs: int, workers: int) ->
 
 def _trial(config: dict[str, Any], shared: _Shared) -> None:
     torch.set_num_threads(1)
+    gc.collect()  # a reused process still holds the last trial's encoder
     try:
         report = _pretrain(config["trial"], shared)
     except RetlabError as error:  # a diverged run among them. Tune repeats a trial that crashes in another way
