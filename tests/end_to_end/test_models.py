@@ -21,7 +21,7 @@ from support.clip import CNN, small_clip
 from support.finetuning import CPU, finetuning
 from support.models import tiny_vit
 
-FINETUNE = {"epochs": 2, "lr": 1e-3}
+FINETUNE = {"epochs": 2, "lr": 1e-5}
 SETTINGS = {"report.draws": 200, "features.precision": "float32", "finetune": FINETUNE | {"workers": 2}}
 
 

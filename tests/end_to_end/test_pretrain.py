@@ -116,12 +116,6 @@ def test_a_resumed_run_ends_with_the_same_weights_and_logs_no_step_twice(run, so
     assert history(resumed, "loss/total")[1] == 60
 
 
-def test_a_diverging_run_names_the_term(dataset, tmp_path):
-    with pytest.raises(retlab.RetlabError, match=r"diverged at step \d+: (loss|optimizer)/"):
-        retlab.pretrain("demo", dataset, tmp_path / "run", overrides={"optimizer.lr": 1e20, "train.steps": 20})
-    assert not (tmp_path / "run/encoder").exists()
-
-
 def test_too_few_photographs_name_the_batch_that_fits(dataset):
     with pytest.raises(retlab.UserError, match=r"train\.batch_size=48"):
         retlab.pretrain("demo", dataset, overrides={"train.batch_size": 64})

@@ -1,4 +1,5 @@
 import csv
+import re
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,8 @@ def search(dataset, tmp_path_factory):
 def test_a_diverged_trial_is_recorded_and_the_search_goes_on(search):
     failed, finished = csv.DictReader(Path(search.out, "trials.csv").read_text().splitlines())
     assert (failed["state"], failed["score"]) == ("failed", "")
-    assert "diverged at step" in failed["note"]
+    assert re.search(r"diverged at step \d+: (loss|optimizer)/", failed["note"])
+    assert [path.parent.name for path in Path(search.out).glob("trials/*/encoder")] == ["trial-00001"]
     assert finished["note"] == "The batch is 12, since there are 12 photographs."
     assert float(finished["validation/macro_auroc"]) == search.best_score
     assert "λ sensitivity" in Path(search.out, "report.html").read_text()

@@ -20,12 +20,16 @@ Result = TypeVar("Result")
 Work = Callable[[Indices, torch.device], Result]
 ROWS_PER_BLOCK = {"cpu": 64, "cuda": 512}
 THREADS_PER_CPU_ACTOR = 4
+FASTER_THAN_AN_ACTOR = 256  # rows, on one machine's CPUs, where an actor would only add its start-up
 
 
 def map_rows(
-    cluster: Cluster, work: Work[Result], count: int, device: Device, title: str, without_ray_up_to: int = 0
+    cluster: Cluster, work: Work[Result], count: int, device: Device, title: str, without_ray_up_to: int | None = None
 ) -> Iterator[tuple[Indices, Result]]:
     """Each block of `range(count)` with its result, in any order. Each actor unpickles `work` once."""
+    if without_ray_up_to is None:
+        capacity = cluster.capacity()
+        without_ray_up_to = FASTER_THAN_AN_ACTOR if capacity.local_cores and not capacity.gpus else 0
     done = 0
     with progress_bar(title, count) as advance, explained_failures():
         here = count <= without_ray_up_to and (device != "cuda" or torch.cuda.is_available())

@@ -38,7 +38,7 @@ from retlab.stages.embed import EncoderLike, as_encoder
 from retlab.stages.prepare import open_data
 from retlab.storage import Location, PathLike
 
-TRACED_WITHOUT_RAY, SCORED_WITHOUT_RAY = 128, 4096  # photographs; fewer take less time than starting its actors
+SCORED_WITHOUT_RAY = 4096  # photographs; fewer take less time than starting its actors
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def _study(
     for half, rows in enumerate((study.to_fit, study.to_score)):
         tracer = Tracer(encoder.image_side(), corpus.take(rows), settings, study.ridges() if half else None)
         title = f"Analysing {encoder.name}, part {half + 1} of 2"
-        for places, traced in map_rows(cluster, tracer, len(rows), settings.features.device, title, TRACED_WITHOUT_RAY):
+        for places, traced in map_rows(cluster, tracer, len(rows), settings.features.device, title):
             study.add(rows[places], traced)
     picture = None
     if settings.analysis.pictures:
