@@ -115,7 +115,7 @@ def against_the_probe(found: Comparison) -> str:
     outcome = {FINETUNE: "a clear gain", PROBE: "a clear loss", "": "no clear difference"}[found.winner]
     return (
         f"Fine-tuning {found.other} changes its probe's {title} by {found.difference:+.3f} "
-        f"({found.ci_low:+.3f} to {found.ci_high:+.3f}): {outcome}."
+        f"({found.ci_low:+.3f} to {found.ci_high:+.3f}, Holm p = {found.p_holm:.2g}): {outcome}."
     )
 
 

@@ -29,7 +29,8 @@ def answers(tables: Tables) -> list[str]:
         if contrasts and not math.isnan((row := contrasts[-1])["value"]):
             side = "clearly ahead" if row["value"] > 0 else "clearly behind"
             side = side if row["p_holm"] < ALPHA else "no clear difference"
-            text += f" Their AUROC less the random ones' ({row['task']}) is {_interval(row)}: {side}."
+            text += f" In AUROC ({row['task']}), high-frequency minus random is {_interval(row)}"
+            text += f", Holm p = {row['p_holm']:.2g}: {side}."
         found.append(text)
     if shares := tables.get("high_frequency_share"):
         data, reference = shares
