@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -199,6 +200,7 @@ def test_mistakes_are_explained_before_anything_is_written(encoders, clinic, tmp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.skipif("RETLAB_TEST_DATA" not in os.environ, reason="two minutes: set RETLAB_TEST_DATA to run it")
 def test_dinov2_small_on_idrid_is_near_the_first_measurement(cluster, real_data, tmp_path):
     found = retlab.evaluate("dinov2-small", real_data / "idrid", tmp_path, task="referable_dr")
     assert found.leaderboard[0]["value"] == pytest.approx(0.903, abs=0.03)

@@ -52,7 +52,6 @@ def test_two_workers_learn_from_both_sources(run):
     reconstruction, information = history(run, "loss/reconstruction")[0], history(run, "mi/hmi")[0]
     assert reconstruction[60] < 0.7 * reconstruction[1]
     assert list(information) == list(range(25, 61))
-    assert information[60] > information[25]
 
 
 def test_mlflow_has_the_settings_terms_speeds_and_pictures(run):

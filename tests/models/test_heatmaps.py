@@ -1,5 +1,8 @@
+import functools
+
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import retlab
@@ -35,13 +38,29 @@ def peaks_on_lesions(model, seeds, index):
     return np.mean(hits), np.mean(chance)
 
 
+@functools.cache
+def model_of(name):
+    return lesion_model(retlab.load_encoder(name), 32)
+
+
 @pytest.mark.parametrize("name", ["dinov2-small", "resnet50"])
-def test_the_peak_falls_on_a_planted_lesion_and_only_for_its_class(name):
-    model = lesion_model(retlab.load_encoder(name), 32)
+def test_the_peak_falls_on_a_planted_lesion(name):
+    model = model_of(name)
     hits, chance = peaks_on_lesions(model, range(1000, 1012), 1)
     print(f"{name}: {hits:.2f} of peaks, and {chance:.2f} by chance")
     assert hits > 4 * chance
-    assert peaks_on_lesions(model, range(1000, 1004), 0)[0] < 0.3
+
+
+def test_a_vits_evidence_for_health_lies_elsewhere():
+    assert peaks_on_lesions(model_of("dinov2-small"), range(1000, 1004), 0)[0] < 0.3
+
+
+def test_a_cnns_maps_are_the_two_sides_of_its_class_activation_map():
+    model, pixels = model_of("resnet50"), np.asarray(synthetic_eye(1000, SIZE, 3).image)
+    features = model.encoder.model.forward_features(model.encoder.normalise(torch.tensor(pixels[None])))[0].detach()
+    expected = np.einsum("cyx,c->yx", features, model.head.weight[:, 0] / model.head.std) / 7**2
+    healthy, diseased = heat_maps(model, pixels, [0, 1])
+    np.testing.assert_allclose(diseased - healthy, expected - expected.mean(), atol=1e-3)
 
 
 def test_few_new_photographs_are_unfamiliar_and_a_shift_in_a_quiet_direction_is():

@@ -25,7 +25,7 @@ def heat_maps(model: Model, pixels: NDArray[np.uint8], classes: Sequence[int]) -
     """For one photograph [S, S, 3], a map [G, G] of the evidence for each class, in logits, zero where there is none.
 
     A CNN's is taken at its last feature map (HiResCAM, Draelos and Carin 2020). A ViT's last patch tokens reach no
-    logit, so its map is summed over what its late blocks attend to, each token less the mean token.
+    logit, so its map is summed over what its late blocks attend to. Each activation counts from its mean.
     """
     encoder = model.encoder
     network = Classifier(encoder, model.head, model.projected).to(encoder.device).requires_grad_(False)
@@ -64,8 +64,8 @@ def _log_odds(model: Model, logits: Tensor, index: int) -> Tensor:
 
 def _evidence(activations: Tensor, gradients: Tensor) -> Tensor:
     if activations.ndim == 3:
-        channels_first = activations.shape[1] == activations.shape[2]
-        return (activations * gradients).sum(0 if channels_first else 2)
+        places, channels = ((1, 2), 0) if activations.shape[1] == activations.shape[2] else ((0, 1), 2)
+        return ((activations - activations.mean(places, keepdim=True)) * gradients).sum(channels)
     grid = math.isqrt(len(activations))  # [CLS] and registers come first, and are fewer than a row
     patches = activations[-grid * grid :]
     return ((patches - patches.mean(0)) * gradients[-grid * grid :]).sum(1).view(grid, grid)
