@@ -147,11 +147,10 @@ class SearchFigures:
             line.set_ticks(range(len(levels)), list(map(shown, levels)))
             return levels.index
         if bounds.log:
-            axis.set(**{f"{side}scale": "log"})
+            axis.set(**{f"{side}scale": "log", f"{side}lim": (bounds.low / 1.2, bounds.high * 1.2)})
             line.set_major_formatter(FuncFormatter(lambda value, _: shown(float(value))))
-            ends = bounds.high / bounds.low < 30
             line.set_minor_formatter(NullFormatter())
-            if ends:
+            if bounds.high / bounds.low < 30:  # too few powers of ten to label
                 line.set_ticks([float(f"{value:.1g}") for value in np.geomspace(bounds.low, bounds.high, 4)])
         elif self.space.is_whole(key):
             line.set_major_locator(MaxNLocator(integer=True))
