@@ -48,6 +48,14 @@ def takes_pictures(wanted: bool | None, synthetic: bool) -> bool:
     return (is_on_this_machine() or synthetic) if wanted is None else wanted
 
 
+def job_tags(kind: str, folder: object, synthetic: bool) -> dict[str, str]:
+    return {
+        "retlab.kind": kind,
+        "retlab.folder": str(folder),
+        "retlab.data": "synthetic" if synthetic else "photographs",
+    }
+
+
 class RunLog(Protocol):
     id: str
 

@@ -15,6 +15,7 @@ from retlab.config.evaluation import AnalyzeSettings
 from retlab.data.dataset import Dataset
 from retlab.data.read_plan import Indices
 from retlab.errors import UserError
+from retlab.evaluation.comparison import MACRO_AVERAGE
 from retlab.evaluation.fitting import prediction_table, probe_fit
 from retlab.evaluation.plan import Plan
 from retlab.evaluation.probe import Features
@@ -27,7 +28,6 @@ Row = dict[str, Any]
 LAYER_PAIRS = ((FULL, HIGH), (FULL, LOW), (HIGH, LOW))
 CONTRASTS = ((HIGH, FEW), (LOW, MOST), (HIGH, FULL))
 PATIENT_GROUPS, LEAST_PATIENTS = 10, 4
-ALL_TASKS = "macro_average"
 
 
 def patient_groups(dataset: Dataset, seed: int) -> Indices:
@@ -107,7 +107,7 @@ class Study:
                 scored = estimate(question.task.kind, replicates, units, draws, self.settings.seed)
                 found.setdefault(question.task.name, {})[name] = scored["auroc"]
         if len(defined := [one for one in found.values() if not math.isnan(one[FULL].value)]) > 1:
-            found[ALL_TASKS] = {name: mean_of([one[name] for one in defined]) for name in SUBSETS}
+            found[MACRO_AVERAGE] = {name: mean_of([one[name] for one in defined]) for name in SUBSETS}
         return found
 
     def _decodability(self) -> Iterator[Row]:

@@ -66,7 +66,7 @@ class Tracer:
         vit, settings = Vit(self.encoder), self.settings
         pixels, side = self.encoder.stored_pixels(self.corpus, rows), vit.grid * vit.patch_size
         scores = token_scores(pixels[:, :side, :side], vit.patch_size, settings.frequency)
-        draws = [np.random.default_rng([settings.seed, int(key[:15], 16)]) for key in self.corpus.fingerprint[rows]]
+        draws = [np.random.default_rng([settings.seed, own]) for own in self.corpus.seeds(rows)]
         images = self.encoder.normalise(torch.tensor(pixels, device=device))
         with autocast(device, choose_dtype(settings.features.precision, device)):
             traces = {FULL: vit.trace(images, watched=watched_blocks(len(vit.blocks)))}

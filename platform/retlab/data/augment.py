@@ -67,8 +67,8 @@ class Augmentation:
     seed: int
     number: int
 
-    def __call__(self, images: NDArray[np.uint8], fingerprints: NDArray[np.bytes_]) -> NDArray[np.uint8]:
-        draws = (np.random.default_rng([self.seed, self.number, int(digest[:15], 16)]) for digest in fingerprints)
+    def __call__(self, images: NDArray[np.uint8], seeds: list[int]) -> NDArray[np.uint8]:
+        draws = (np.random.default_rng([self.seed, self.number, own]) for own in seeds)
         return apply_views(images, [View.draw(random, self.settings) for random in draws])
 
 

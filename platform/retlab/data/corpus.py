@@ -49,6 +49,10 @@ class Corpus:
         """The first of each set of equal images."""
         return self.take(np.sort(np.unique(self.fingerprint, return_index=True)[1]))
 
+    def seeds(self, indices: Indices) -> list[int]:
+        """From each photograph's fingerprint, so that its random draws don't depend on its place."""
+        return [int(digest[:15], 16) for digest in self.fingerprint[indices]]
+
     def row_groups(self) -> Indices:
         place = (self.source * (self.shard.max() + 1) + self.shard) * MAX_ROWS_PER_SHARD + self.row
         return np.unique(place // ROWS_PER_GROUP, return_inverse=True)[1]

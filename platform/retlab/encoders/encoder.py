@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
 
+from retlab import distributed
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import ImageLike, as_rgb_image, decode_stored
 from retlab.data.read_plan import Indices
@@ -80,11 +81,16 @@ class Encoder:
         fitted = (self.stored_pixels(corpus, batch, augmentation) for batch in self.batches(rows))
         return np.concatenate([self.embed_pixels(pixels, dtype) for pixels in fitted] or [self.embed([])])
 
+    def embed_on_all_workers(self, corpus: Corpus, rows: Indices, dtype: torch.dtype) -> NDArray[np.float32]:
+        """Training workers hold the cluster's devices, so they share out the rows. Each gets all the features."""
+        mine = np.array_split(rows, distributed.world_size())[distributed.rank()]
+        return np.concatenate(distributed.gather_objects(self.embed_stored(corpus, mine, dtype)))
+
     def stored_pixels(
         self, corpus: Corpus, rows: Indices, augmentation: Augmentation | None = None
     ) -> NDArray[np.uint8]:
         pixels = np.stack([self.preprocessing.pixels(decode_stored(jpeg)) for jpeg in corpus.read(rows)])
-        return augmentation(pixels, corpus.fingerprint[rows]) if augmentation else pixels
+        return augmentation(pixels, corpus.seeds(rows)) if augmentation else pixels
 
     def batches(self, rows: Indices) -> list[Indices]:
         size = BATCH_SIZES[self.device.type]

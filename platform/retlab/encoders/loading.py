@@ -31,12 +31,16 @@ def load_encoder(
     if pooling and isinstance(encoder, TimmEncoder):
         encoder.pool_by(pooling)
     kind, _, path = str(name).partition("@")
-    named = isinstance(name, str) and (kind in CATALOGUE or kind.startswith(("timm:", "open_clip:")))
-    if named and pretrained and not model_args:
+    if isinstance(name, str) and is_name(name) and pretrained and not model_args:
         absolute = f"{kind}@{workspace.source(path)}" if path and not kind.startswith("timm:") else name
         arguments = {"name": absolute, "image_size": image_size, "pooling": pooling}
         encoder.origin = replace(encoder.origin, loaded_as=arguments)
     return encoder
+
+
+def is_name(text: str) -> bool:
+    """A built-in's, timm's or open_clip's name, and not a folder."""
+    return text.partition("@")[0] in CATALOGUE or text.startswith(("timm:", "open_clip:"))
 
 
 def _load(name: PathLike, image_size: int | None, pretrained: bool, model_args: dict[str, Any]) -> Encoder:

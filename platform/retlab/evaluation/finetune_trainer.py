@@ -98,9 +98,7 @@ class Trainer:
         return Epoch(number, train_loss, *merit(kind, truth, self.network.head().logits(features)))
 
     def embed(self, dataset: str, rows: Indices) -> Features:
-        mine = np.array_split(rows, distributed.world_size())[distributed.rank()]
-        found = self.encoder.embed_stored(self.job.corpora[dataset], mine, self.dtype)
-        features = np.concatenate(distributed.gather_objects(found))
+        features = self.encoder.embed_on_all_workers(self.job.corpora[dataset], rows, self.dtype)
         return self.encoder.project(features) if self.job.settings.features.projected else features
 
     def trainable(self) -> Tensors:

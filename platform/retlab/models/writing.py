@@ -34,6 +34,7 @@ def model_folder(evaluation: Location, cell: Cell, fold: int) -> Location:
 class ModelWriter:
     def __init__(self, evaluation: Location, plan: Plan) -> None:
         self.folder, self.plan = evaluation, plan
+        self._provenance = provenance()
         self._stored: dict[str, Location] = {}  # by fingerprint: the probes of one encoder share its files
 
     def write(
@@ -86,7 +87,7 @@ class ModelWriter:
             "temperature": fit.temperature,
             "threshold": None if math.isnan(fit.threshold) else fit.threshold,
             "specificity": question.specificity,
-            "provenance": provenance(),
+            "provenance": self._provenance,
         }
         (folder / ABOUT).write_json(about)
 

@@ -100,7 +100,8 @@ def train(
         """Returns the seconds that it took, which aren't training's."""
         began = time.perf_counter()
         if validation is not None and schedule.probes_after(progress.steps):
-            features = _embed_on_all_workers(encoder, validation, trainer.dtype)
+            encoder.model.eval()
+            features = encoder.embed_on_all_workers(validation, np.arange(len(validation)), trainer.dtype)
             if leads:
                 report(Embedded(progress.steps, features, replace(encoder).fingerprint))
             model.train()
@@ -136,13 +137,6 @@ def train(
     if leads:
         encoder.save(folder / "encoder")
         report(Finished(replace(progress), precision))
-
-
-def _embed_on_all_workers(encoder: TimmEncoder, corpus: Corpus, dtype: torch.dtype) -> NDArray[np.float32]:
-    """The workers hold the cluster's devices, so nothing else could compute these while they train."""
-    encoder.model.eval()
-    mine = np.array_split(np.arange(len(corpus)), distributed.world_size())[distributed.rank()]
-    return np.concatenate(distributed.gather_objects(encoder.embed_stored(corpus, mine, dtype)))
 
 
 def _check_finite(metrics: dict[str, float], step: int, trainer: Trainer) -> None:

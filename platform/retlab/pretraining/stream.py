@@ -33,7 +33,7 @@ class ViewStages:
         return {
             "photograph": photographs,
             "epoch": epochs,
-            "key": np.array([int(digest[:15], 16) for digest in corpus.fingerprint[photographs]]),
+            "key": np.array(corpus.seeds(photographs)),
             "image": np.stack([square.pixels(decode_stored(jpeg, square.size)) for jpeg in corpus.read(photographs)]),
         }
 

@@ -12,7 +12,7 @@ from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 from retlab.data.tasks import Task
 from retlab.evaluation.probe import Features
 from retlab.evaluation.scoring import Interval, Replicate
-from retlab.reports.figures import LEGEND_BESIDE, PALETTE, Drawing
+from retlab.reports.figures import LEGEND_BESIDE, PALETTE, Drawing, colour
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import against_the_rest, confidence_bins, is_one_of_many, probabilities
 
@@ -23,7 +23,7 @@ Fits = Mapping[str, Sequence[Replicate]]  # by encoder
 
 class Figures:
     def __init__(self, encoders: Sequence[str]) -> None:
-        self.colours = {name: PALETTE[index % len(PALETTE)] for index, name in enumerate(encoders)}
+        self.colours = {name: colour(index) for index, name in enumerate(encoders)}
         self.drawing = Drawing()
 
     def label_efficiency(

@@ -178,8 +178,7 @@ def _write(
     report = functools.partial(analysis_report, dataset, tables, parts, shares.get("shares", {}), warnings)
     (folder / "report.html").write_text(page := report(pictures=True))
     parameters = flatten(settings.model_dump(mode="json")) | {"encoders": ", ".join(parts), "data": dataset.name}
-    tags = {"retlab.kind": "analysis", "retlab.folder": str(folder)}
-    tags["retlab.data"] = "synthetic" if dataset.synthetic else "photographs"
+    tags = tracking.job_tags("analysis", folder, dataset.synthetic)
     with tracker.run(folder.name, parameters, tags, record.details.get("mlflow_run_id")) as run:
         record.details["mlflow_run_id"] = run.id
         record.write(folder)

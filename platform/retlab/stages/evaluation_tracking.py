@@ -10,7 +10,7 @@ from retlab.evaluation.outcome import Outcome
 from retlab.evaluation.scoring import CALIBRATED, Scores
 from retlab.records import Record, flatten
 from retlab.storage import Location
-from retlab.tracking import Tracker
+from retlab.tracking import Tracker, job_tags
 
 CHANGED_BY_TEMPERATURE = ("brier", "ece", "auce")
 
@@ -27,10 +27,9 @@ def track_evaluation(
     settings = outcome.plan.settings
     parameters = flatten(settings.model_dump(mode="json"))
     parameters |= {"encoders": ", ".join(encoders), "data": ", ".join(outcome.plan.datasets)}
-    tags = {"retlab.folder": str(folder), "retlab.scored_on": settings.splits.score_on}
-    tags["retlab.data"] = "synthetic" if outcome.plan.synthetic else "photographs"
+    tags = job_tags("evaluation", folder, outcome.plan.synthetic) | {"retlab.scored_on": settings.splits.score_on}
     resume = record.details.get("mlflow_run_id")
-    with tracker.run(folder.name, parameters, tags | {"retlab.kind": "evaluation"}, resume) as parent:
+    with tracker.run(folder.name, parameters, tags, resume) as parent:
         record.details["mlflow_run_id"] = parent.id
         record.write(folder)
         earlier = tracker.children(parent.id)

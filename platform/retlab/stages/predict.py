@@ -18,8 +18,8 @@ from retlab.config.evaluation import PredictSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.data.photographs import Unreadable
 from retlab.data.read_plan import Indices
-from retlab.encoders.catalogue import CATALOGUE
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.loading import is_name
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError, some_of
 from retlab.models.heatmaps import heat_maps
@@ -94,8 +94,7 @@ def _model_folder(model: PathLike) -> Location:
     if folder and (inside := models_in(folder)):
         raise UserError(f"{folder} holds models. Give one of them: {inside}")
     name = str(model)
-    known = name.partition("@")[0] in CATALOGUE or name.startswith(("timm:", "open_clip:"))
-    if folder and not known and not any((folder / part / "config.json").is_file() for part in ("encoder", ".")):
+    if folder and not is_name(name) and not any((folder / part / "config.json").is_file() for part in ("encoder", ".")):
         raise UserError(f"{folder} is not a model. Give a folder from the models/ of a `retlab evaluate`.")
     raise UserError(
         f"{name} is an encoder: it gives features, and knows no classes. Fit a classifier on labelled photographs:\n"

@@ -86,8 +86,7 @@ class PretrainingSession:
         job = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
         parameters = flatten(settings.model_dump(mode="json")) | {"data": ", ".join(data.name for data in datasets)}
-        tags = {"retlab.kind": "pretrain", "retlab.folder": str(self.folder)}
-        tags["retlab.data"] = "synthetic" if self.summary["synthetic"] else "photographs"
+        tags = tracking.job_tags("pretrain", self.folder, self.summary["synthetic"])
         with self.tracker.run(self.folder.name, parameters, tags, record.details.get("mlflow_run_id")) as tracked:
             record.details["mlflow_run_id"] = self.summary["mlflow_run_id"] = tracked.id
             record.write(self.folder)

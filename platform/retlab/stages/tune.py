@@ -127,8 +127,7 @@ def _search(
     tracker, synthetic = tracking.Tracker(space.base.tracking.experiment), all(one.synthetic for one in datasets)
     fixed = {key: value for key, value in flatten(space.base.model_dump(mode="json")).items() if key not in space.keys}
     parameters = fixed | {"space": space.name, "data": ", ".join(one.name for one in datasets)}
-    tags = {"retlab.kind": "search", "retlab.folder": str(folder)}
-    tags["retlab.data"] = "synthetic" if synthetic else "photographs"
+    tags = tracking.job_tags("search", folder, synthetic)
     with tracker.run(folder.name, parameters, tags, record.details.get("mlflow_run_id")) as parent:
         record.details["mlflow_run_id"], record.complete = parent.id, False
         record.write(folder)
