@@ -1,14 +1,14 @@
-import json
-import socket
 import sys
-import urllib.request
 
 import pytest
 
 from retlab import tracking
 from retlab.errors import UserError
+from retlab.records import claim
+from retlab.storage import Location
 from support import free_port
-from support.processes import running, wait_until
+from support.processes import is_listening, running, wait_until
+from support.relay import Relay
 
 
 def test_a_resumed_run_logs_no_step_twice():
@@ -41,17 +41,46 @@ def test_a_dead_server_is_named_without_its_password(monkeypatch):
     assert not tracking.is_on_this_machine()
 
 
-def test_the_ui_serves_the_local_store_and_stops_with_its_command(tmp_path):
-    tracking.Tracker("shown")
-    port, log = free_port(), tmp_path / "ui.log"
-
-    def is_listening():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
-
+def test_what_a_job_logs_while_the_server_is_down_arrives_later(tmp_path, monkeypatch):
+    """The server is `retlab ui`, which must serve the local store and stop with its command."""
+    tracking.Tracker("outage")
+    port, log, folder, warnings = free_port(), tmp_path / "ui.log", Location.of(tmp_path / "job"), []
+    monkeypatch.setattr("retlab.tracking.outbox.RETRY_SECONDS", 0)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with running([sys.executable, "-m", "retlab", "ui", "--port", str(port)], log) as command:
-        wait_until(lambda: "startup complete" in log.read_text() and is_listening(), log)
-        address = f"http://127.0.0.1:{port}/api/2.0/mlflow/experiments/get-by-name?experiment_name=shown"
-        assert json.load(urllib.request.urlopen(address))["experiment"]["name"] == "shown"
+        wait_until(lambda: "startup complete" in log.read_text() and is_listening(port), log)
+        relay = Relay(port)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:hunter2@127.0.0.1:{relay.port}")
+        claim(folder, "search", {})
+        parent = None
+        for steps in ((1, 2), (2, 3)):  # the second job begins while it is down
+            tracker = tracking.Tracker("outage", folder, warnings.append)
+            with tracker.run("parent", {}, {}, parent and parent.id) as parent:
+                relay.close()
+                with tracker.run("child", {"seed": 1}, {"mlflow.parentRunId": parent.id}) as child:
+                    for step in steps:
+                        child.log_metrics({"loss": 1 / step}, step)
+        assert ["is down" in warnings[0], "still down" in warnings[1], len(warnings)] == [True, True, 4]
+        assert "hunter2" not in str([warnings, [(folder / entry.path).read_bytes() for entry in folder.files()]])
+
+        relay.open()
+        tracking.send_waiting(folder, pytest.fail)
+        assert folder.names() == ["retlab.json"]
+        tracker = tracking.Tracker("outage")
+        stored = tracker.store.find(child.id)
+        assert tracker.children(parent.id) == {"child": stored.info.run_id}
+        assert (stored.info.status, stored.data.params) == ("FINISHED", {"seed": "1"})
+        assert [point.step for point in tracker.client.get_metric_history(stored.info.run_id, "loss")] == [1, 2, 3]
+        relay.close()
         command.terminate()
-        wait_until(lambda: not is_listening(), log, seconds=60)
+        wait_until(lambda: not is_listening(port), log, seconds=60)
+
+
+def test_a_run_that_is_deleted_under_a_job_doesnt_stop_it():
+    warnings = []
+    tracker = tracking.Tracker("deleting", warn=warnings.append)
+    with tracker.run("run", {}, {}) as run:
+        tracker.client.delete_run(run.id)
+        run.log_metrics({"loss": 1})
+    assert len(warnings) == 1
+    assert "refused" in warnings[0]

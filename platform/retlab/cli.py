@@ -223,7 +223,6 @@ def benchmark(
 @app.command()
 def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
     """Open MLflow's UI on the local store."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the server is stopped too
     retlab.ui(port)
 
 
@@ -233,6 +232,7 @@ def _show(result: object) -> None:
 
 def main(*command: str) -> None:
     """Run the process's arguments, after `command` when a job script gives one."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C: save, and stop what was started
     try:
         app([*command, *sys.argv[1:]], prog_name="retlab")
     except RetlabError as error:

@@ -19,6 +19,10 @@ class UserError(RetlabError):
     exit_status = 2
 
 
+class StorageError(RetlabError):
+    """A disk is full, or a store doesn't answer. It says nothing about the file that was asked for."""
+
+
 def some_of(items: Iterable[object], limit: int = 8) -> str:
     """List items for a message, counting those past the limit."""
     names = [str(item) for item in items]

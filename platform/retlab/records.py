@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from importlib import metadata
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from retlab.errors import UserError
+from retlab.leases import LEASE_PREFIX, sole_writer
 from retlab.storage import PARTIAL_SUFFIX, Location
 
 RECORD = "retlab.json"
@@ -40,11 +42,15 @@ def read_record(folder: Location) -> Record | None:
     stored = (folder / RECORD).read_json()
     try:
         kind, version = stored["kind"], stored["format_version"]
-        if version > FORMAT_VERSIONS.get(kind, 0):
-            raise UserError(f"{folder} was written by a newer retlab ({kind} format {version}). Upgrade to open it.")
+        refuse_newer(folder, kind, version, FORMAT_VERSIONS.get(kind, 0))
         return Record(**stored)
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder / RECORD} is damaged, or isn't retlab's.") from error
+
+
+def refuse_newer(location: Location, kind: str, version: int, known: int) -> None:
+    if version > known:
+        raise UserError(f"{location} was written by a newer retlab ({kind} format {version}). Upgrade to open it.")
 
 
 def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> Record | None:
@@ -54,7 +60,10 @@ def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> R
     """
     record = read_record(folder)
     if record is None:
-        if folder.is_file() or any(not entry.path.endswith(PARTIAL_SUFFIX) for entry in folder.files()):
+        paths = [entry.path for entry in folder.files()]
+        if RECORD in paths:  # another job has just begun here
+            return existing_record(folder, kind, inputs)
+        if folder.is_file() or any(not (p.endswith(PARTIAL_SUFFIX) or p.startswith(LEASE_PREFIX)) for p in paths):
             raise UserError(f"{folder} already holds files that aren't a retlab {kind}. Choose another --out.")
         return None
     if record.kind != kind:
@@ -79,6 +88,17 @@ def claim(folder: Location, kind: str, inputs: Mapping[str, Any]) -> Record:
         record = Record(kind, FORMAT_VERSIONS[kind], dict(inputs), provenance())
         record.write(folder)
     return record
+
+
+@contextlib.contextmanager
+def claimed(folder: Location, kind: str, inputs: Mapping[str, Any], wait: bool = False) -> Iterator[Record]:
+    """`claim`, with other jobs kept out of the folder. It may have been finished by one that held it before."""
+    existing_record(folder, kind, inputs)  # so that nothing is written into a folder that isn't ours
+    with sole_writer(folder, wait):
+        record = claim(folder, kind, inputs)
+        for name in folder.names():  # beside the record, another job may be writing its lease
+            (folder / name).remove_partial_files()
+        yield record
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

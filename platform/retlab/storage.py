@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
+import io
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from retlab.errors import RetlabError, UserError, first_line
+from retlab.errors import RetlabError, StorageError, UserError, first_line
 
 S3 = "s3://"
 PARTIAL_SUFFIX = ".partial"
+S3_ATTEMPTS, S3_TIMEOUT_SECONDS = 5, 30
+FILE_FAULTS = (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError)
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class Location:
             return path
         text = os.fspath(path)
         if text.startswith(S3):
-            if "@" in text.removeprefix(S3).split("/")[0] or "?" in text:
+            if re.search("[@:]", text.removeprefix(S3).split("/")[0]) or "?" in text:  # a secret may hold a slash
                 raise UserError(
                     "An s3:// path can't hold credentials or options. "
                     "Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL instead."
@@ -94,12 +100,32 @@ class Location:
             entries = [FileEntry(info.path[start:], info.size, info.mtime_ns) for info in found if info.is_file]
         return sorted(entries, key=lambda entry: entry.path)
 
-    def open(self) -> Any:
-        """A seekable binary file."""
-        return open(self.uri, "rb") if self.is_local else self._s3.open_input_file(self._key)
+    def names(self) -> list[str]:
+        """Of what is directly in this folder, sorted. An absent folder has none."""
+        with _explained("list", self):
+            if self.is_local:
+                return sorted(os.listdir(self.uri)) if self.is_dir() else []
+            found = self._s3.get_file_info(pafs.FileSelector(self._key, allow_not_found=True))
+            return sorted(info.base_name for info in found)
+
+    def open(self) -> IO[bytes]:
+        """For a decoder. An object is fetched whole first, so that a failing store isn't taken for a damaged file."""
+        if self.is_local:
+            return open(self.uri, "rb")
+        with _explained("read", self, passing=FILE_FAULTS), self._s3.open_input_file(self._key) as file:
+            return io.BytesIO(file.read())
+
+    @contextlib.contextmanager
+    def open_for_parts(self) -> Iterator[Any]:
+        """A seekable file, of which only what is read is fetched."""
+        with (
+            _explained("read", self),
+            open(self.uri, "rb") if self.is_local else self._s3.open_input_file(self._key) as file,
+        ):
+            yield file
 
     def read_bytes(self) -> bytes:
-        with _explained("read", self), self.open() as file:
+        with self.open_for_parts() as file:
             return bytes(file.read())
 
     def read_json(self) -> Any:
@@ -109,16 +135,17 @@ class Location:
             raise UserError(f"{self} is not valid JSON: {first_line(error)}") from error
 
     def read_table(self, columns: list[str] | None = None) -> pa.Table:
-        with _explained("read", self), self.open() as file:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
+        with self.open_for_parts() as file:
+            return pq.ParquetFile(file, pre_buffer=not self.is_local).read(columns, use_threads=False)
 
     def write_bytes(self, content: bytes) -> None:
         with _explained("write", self):
             if self.is_local:
                 _replace(Path(self.uri), content)
             else:
-                with self._s3.open_output_stream(self._key, compression=None) as stream:
-                    stream.write(content)  # S3 shows an object only once its upload is complete
+                # S3 shows an object once its stream closes. On this thread, Ctrl-C could close it empty.
+                with ThreadPoolExecutor(1) as other_thread:
+                    other_thread.submit(self._upload, content).result()
 
     def write_text(self, text: str) -> None:
         self.write_bytes(text.encode(errors="backslashreplace"))
@@ -142,10 +169,17 @@ class Location:
 
     def remove(self) -> None:
         """Delete this file or folder, if it exists."""
-        if self.is_dir():
-            shutil.rmtree(self.uri) if self.is_local else self._s3.delete_dir(self._key)
-        elif self.is_file():
-            os.remove(self.uri) if self.is_local else self._s3.delete_file(self._key)
+        with _explained("delete", self), contextlib.suppress(FileNotFoundError):
+            if self.is_dir():
+                shutil.rmtree(self.uri) if self.is_local else self._s3.delete_dir(self._key)
+            elif self.is_file():
+                os.remove(self.uri) if self.is_local else self._s3.delete_file(self._key)
+
+    def remove_partial_files(self) -> None:
+        """What killed writers left below this folder. Call it only where nothing else writes."""
+        for entry in self.files() if self.is_local else ():
+            if _PARTIAL_NAME.fullmatch(entry.path.rpartition("/")[2]):
+                (self / entry.path).remove()
 
     @contextlib.contextmanager
     def local_copy(self) -> Iterator[Path]:
@@ -172,31 +206,59 @@ class Location:
     def _s3(self) -> pafs.FileSystem:
         return _s3_filesystem(self._key.split("/")[0])
 
+    def _upload(self, content: bytes) -> None:
+        with self._s3.open_output_stream(self._key, compression=None) as stream:
+            stream.write(content)
+
     def _s3_type(self) -> pafs.FileType:
         with _explained("reach", self):
             return self._s3.get_file_info(self._key).type
 
 
 PathLike = str | os.PathLike | Location
+_PARTIAL_NAME = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(PARTIAL_SUFFIX)}")
 
 
 @functools.cache
 def _s3_filesystem(bucket: str) -> pafs.FileSystem:
     endpoint = os.environ.get("AWS_ENDPOINT_URL")
     region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")
-    if endpoint:
-        return pafs.S3FileSystem(endpoint_override=endpoint, region=region or "us-east-1")
-    return pafs.S3FileSystem(region=region or pafs.resolve_s3_region(bucket))
+    if endpoint and "@" in endpoint:
+        raise UserError("AWS_ENDPOINT_URL can't hold credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.")
+    return pafs.S3FileSystem(
+        endpoint_override=endpoint or None,
+        region=region or ("us-east-1" if endpoint else pafs.resolve_s3_region(bucket)),
+        retry_strategy=pafs.AwsStandardS3RetryStrategy(max_attempts=S3_ATTEMPTS),
+        request_timeout=S3_TIMEOUT_SECONDS,
+        allow_delayed_open=True,  # a small object then takes one request, not three
+    )
 
 
 @contextlib.contextmanager
-def _explained(action: str, location: Location) -> Iterator[None]:
+def _explained(action: str, location: Location, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     try:
         yield
-    except (FileNotFoundError, FileExistsError, PermissionError, NotADirectoryError, IsADirectoryError) as error:
+    except passing:
+        raise
+    except FILE_FAULTS as error:
         raise UserError(f"Can't {action} {location}: {error.strerror or first_line(error)}.") from error
     except (OSError, pa.ArrowInvalid) as error:
-        raise RetlabError(f"Can't {action} {location}: {first_line(error)}") from error
+        failure = f"Can't {action} {location}"
+        if cause := _storage_fault(error):
+            raise StorageError(f"{failure}: {cause}\nWhat was saved is kept, and the same command goes on.") from error
+        raise RetlabError(f"{failure}: {first_line(error)}") from error
+
+
+def _storage_fault(error: Exception) -> str | None:
+    """The cause and the remedy, unless the fault lies in the file's own content."""
+    number, detail = getattr(error, "errno", None), first_line(error).partition("AWS Error ")[2]
+    if number in (errno.ENOSPC, errno.EDQUOT):
+        return "the disk is full. Free some space."
+    if "NETWORK_CONNECTION" in detail:
+        return f"the object store doesn't answer ({detail}). Check it, and AWS_ENDPOINT_URL."
+    if detail:
+        return f"the object store refused ({detail}). Check the bucket, its free space and the credentials."
+    return f"{os.strerror(number)}." if number else None
 
 
 def _replace(path: Path, content: bytes) -> None:

@@ -68,7 +68,7 @@ def test_masked_pixels_cannot_affect_the_student_nor_other_tokens_the_teacher():
 def test_plain_mae_has_no_teacher_and_one_term():
     model = build_trainer({"loss.hmi_weight": 0, "loss.aux_weight": 0}).model
     assert {name for name, _ in model.named_children()} == {"encoder", "decoder"}
-    assert set(model(random_batch())) == {"loss/reconstruction", "loss/total"}
+    assert set(model(random_batch())) == {"loss/reconstruction", "loss/total", "features/spread"}
 
 
 def test_a_perfect_prediction_is_drawn_as_the_photograph():

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from retlab.config.loading import load_recipe
-from retlab.errors import RetlabError
 from retlab.pretraining.checkpoints import list_checkpoints, restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Progress
 from retlab.pretraining.schedules import Phase, Schedule
@@ -79,7 +78,7 @@ def test_the_papers_schedules_pass_through_its_values():
 def test_half_precision_follows_float32(precision):
     exact, half = build_trainer(), build_trainer({"train.precision": precision})
     for step in range(3):
-        expected, actual = (trainer.step(step, [random_batch(step)]) for trainer in (exact, half))
+        expected, actual = (dict(trainer.step(step, [random_batch(step)])) for trainer in (exact, half))
         assert actual == pytest.approx(expected, abs=0.02)
         assert actual != expected
 
@@ -103,12 +102,16 @@ def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path, stop):
         if step < stop:
             save_checkpoint(folder, original, Progress(step + 1), keep=2)
     assert len(list_checkpoints(folder)) == min(stop, 2)
-    for step in range(restore_checkpoint(folder, restored).steps, 6):
+    for step in range(restore_checkpoint(folder, restored, pytest.fail).steps, 6):
         restored.step(step, [random_batch(step)])
     torch.testing.assert_close(restored.model.state_dict(), original.model.state_dict(), atol=0, rtol=0)
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
-    (tmp_path / "step-000000005.safetensors").write_bytes(b"cut short")
-    with pytest.raises(RetlabError, match=r"step-000000005.*damaged"):
-        restore_checkpoint(Location.of(tmp_path), build_trainer())
+def test_a_bad_step_changes_no_weight_teacher_or_moment():
+    trainer, batch = build_trainer(), random_batch(1)
+    trainer.step(0, [random_batch()])
+    before = copy.deepcopy((trainer.model.state_dict(), trainer.optimizer.state_dict()["state"]))
+    batch.auxiliary[0, 0] = math.inf
+    assert math.isnan(trainer.step(1, [batch])["loss/aux"])
+    after = trainer.model.state_dict(), trainer.optimizer.state_dict()["state"]
+    torch.testing.assert_close(after, before, atol=0, rtol=0)

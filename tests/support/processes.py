@@ -2,6 +2,7 @@
 
 import contextlib
 import http.server
+import socket
 import subprocess
 import threading
 import time
@@ -11,18 +12,37 @@ import psutil
 
 @contextlib.contextmanager
 def running(command, log, **options):
-    with log.open("w") as output:
+    with log.open("a") as output:
         process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, **options)
     try:
         yield process
     finally:
-        family = []
+        kill_family(process)
+
+
+def kill_family(process):
+    family = []
+    with contextlib.suppress(psutil.NoSuchProcess):
+        family = [process, *process.children(recursive=True)]
+    for member in family:
         with contextlib.suppress(psutil.NoSuchProcess):
-            family = [process, *process.children(recursive=True)]
-        for member in family:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
-        process.wait()
+            member.kill()
+    process.wait()
+
+
+def descendants(process, *words):
+    """Those whose command line holds all the words."""
+    found = []
+    for child in process.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if all(word in " ".join(child.cmdline()) for word in words):
+                found.append(child)
+    return found
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def wait_until(condition, log, seconds=240):

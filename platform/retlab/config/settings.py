@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -22,11 +24,20 @@ Device = Literal["auto", "cpu", "cuda"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 Bound = Literal["donsker-varadhan", "infonce"]
 # Settings under `train` that say how a run is carried out, and don't decide its result.
-OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes", "max_failures"}
+OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes"}
+OPERATION |= {"max_failures", "max_bad_steps"}
+URI_WITH_CREDENTIALS = re.compile(r"://[^/\s]*@|://[^/\s]*:\D\S*@|://\S*\?\S*=")
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _holds_no_credentials(cls, value: Any) -> Any:
+        if isinstance(value, str) and URI_WITH_CREDENTIALS.search(value):
+            raise ValueError("settings are saved and tracked, so a URI in one can't hold credentials or options")
+        return value
 
 
 class PrepareSettings(Section):
@@ -167,7 +178,9 @@ class TrainSettings(Section):
     probes: PositiveInt = 4
     """With --eval, the most checkpoints that are probed."""
     max_failures: NonNegativeInt = 3
-    """Restarts after a lost worker."""
+    """Restarts after a lost worker, counted since the last checkpoint."""
+    max_bad_steps: PositiveInt = 10
+    """The run stops after this many steps in a row that aren't finite."""
 
 
 class TrackingSettings(Section):

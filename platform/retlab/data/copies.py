@@ -35,7 +35,7 @@ _IN_THUMBNAIL = np.hypot(*(np.mgrid[:THUMBNAIL_SIDE, :THUMBNAIL_SIDE] - 7.5)) < 
 _FREQUENCY = np.hypot(*np.mgrid[:SIDE, :SIDE]).ravel()
 _BY_FREQUENCY = np.argsort(_FREQUENCY, kind="stable")
 _BAND = _BY_FREQUENCY[_FREQUENCY[_BY_FREQUENCY] >= LOWEST_FREQUENCY][:DETAIL_LENGTH]
-_LENGTH = DETAIL_LENGTH + int(_IN_THUMBNAIL.sum())
+SIGNATURE_LENGTH = DETAIL_LENGTH + int(_IN_THUMBNAIL.sum())
 
 
 def signature(image: Image.Image, field: Box) -> bytes:
@@ -44,7 +44,7 @@ def signature(image: Image.Image, field: Box) -> bytes:
 
 
 def as_signatures(stored: Sequence[bytes]) -> Signatures:
-    return np.frombuffer(b"".join(stored), np.int8).reshape(-1, 2, _LENGTH)
+    return np.frombuffer(b"".join(stored), np.int8).reshape(-1, 2, SIGNATURE_LENGTH)
 
 
 def copy_pairs(first: Signatures, second: Signatures | None = None) -> set[tuple[int, int]]:
@@ -91,7 +91,7 @@ def _describe_disc(green: Image.Image, box: Box) -> bytes:
     detail = (pixels - ndimage.gaussian_filter(pixels, 2)) * _WINDOW
     typical = float(np.abs(detail).mean())
     if typical < MIN_DETAIL:
-        return bytes(_LENGTH)
+        return bytes(SIGNATURE_LENGTH)
     detail /= np.sqrt(ndimage.gaussian_filter(detail**2, 2.5) + (0.1 * typical) ** 2)
     band = fft.dctn(detail).ravel()[_BAND]
     shades = np.asarray(square.reduce(SIDE // THUMBNAIL_SIDE)).round()[_IN_THUMBNAIL]

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from retlab.data.copies import Signatures, as_signatures, independent_units
 from retlab.data.read_plan import Indices
-from retlab.data.shards import shard_file
+from retlab.data.shards import for_each_shard, shard_file
 from retlab.data.tasks import Task
 from retlab.errors import UserError
 from retlab.records import Record, read_record
@@ -70,5 +70,7 @@ class Dataset:
     def signatures(self) -> Signatures:
         """In the manifest's order."""
         shards, rows = self.manifest["shard"].to_pylist(), self.manifest["row"].to_pylist()
-        stored = {n: shard_file(self.folder, n).read_table(["signature"])["signature"].to_pylist() for n in set(shards)}
+        files = {number: shard_file(self.folder, number) for number in shards}
+        tables = for_each_shard(lambda file: file.read_table(["signature"]), files.values(), self.folder.is_local)
+        stored = {number: table["signature"].to_pylist() for number, table in zip(files, tables, strict=True)}
         return as_signatures([stored[shard][row] for shard, row in zip(shards, rows, strict=True)])

@@ -68,9 +68,9 @@ def find_photographs(folder: Location, files: list[FileEntry]) -> list[FileEntry
         if (path.suffix and not path.suffix[1:].isdecimal()) or path.name == "dicomdir" or not file.size:
             return False
         try:
-            with (folder / file.path).open() as stream:
+            with (folder / file.path).open_for_parts() as stream:
                 return is_dicom(stream)
-        except PermissionError:
+        except UserError:
             return True  # to be reported
 
     return [file for file in files if not is_hidden(file.path) and is_photograph(file)]

@@ -6,10 +6,10 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
 )
 DESCRIPTION = [name for name in SCHEMA.names if name not in ("image", "mask")]
 BLANK_LEVEL, BLANK_RANGE = 16, 6  # grey levels
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,11 @@ def printable(path: str) -> str:
 def read_rows(places: Sequence[tuple[Location, int]], column: str = "image") -> list[Any]:
     """The cells at (shard, row), in the order asked. Only the row groups that hold them are fetched."""
 
-    def read_from(shard: Location, rows: list[int]) -> dict[tuple[Location, int], Any]:
+    def read_from(shard: Location) -> dict[tuple[Location, int], Any]:
         cells: dict[tuple[Location, int], Any] = {}
-        with shard.open() as file:
+        with shard.open_for_parts() as file:
             parquet = pq.ParquetFile(file, pre_buffer=False)
-            for group, members in itertools.groupby(rows, lambda row: row // ROWS_PER_GROUP):
+            for group, members in itertools.groupby(wanted[shard], lambda row: row // ROWS_PER_GROUP):
                 values = parquet.read_row_group(group, [column], use_threads=False)[column]
                 cells |= {(shard, row): values[row % ROWS_PER_GROUP].as_py() for row in members}
         return cells
@@ -127,9 +128,17 @@ def read_rows(places: Sequence[tuple[Location, int]], column: str = "image") -> 
     wanted: dict[Location, list[int]] = {}
     for shard, row in sorted(places, key=lambda place: place[1]):
         wanted.setdefault(shard, []).append(row)
-    with ThreadPoolExecutor(1 if all(shard.is_local for shard in wanted) else REMOTE_READ_THREADS) as pool:
-        found = {place: cell for cells in pool.map(read_from, wanted, wanted.values()) for place, cell in cells.items()}
+    by_shard = for_each_shard(read_from, wanted, all(shard.is_local for shard in wanted))
+    found = {place: cell for cells in by_shard for place, cell in cells.items()}
     return [found[place] for place in places]
+
+
+def for_each_shard(read: Callable[[Any], Found], shards: Iterable[Any], local: bool) -> list[Found]:
+    """An object store answers each request late, and many at once."""
+    if local:
+        return list(map(read, shards))
+    with ThreadPoolExecutor(REMOTE_READ_THREADS) as pool:
+        return list(pool.map(read, shards))
 
 
 def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
+from retlab.leases import sole_writer
 from retlab.storage import Location
 
 FIELD_RADIUS = 0.47  # lengths are shares of the image's side
@@ -75,7 +76,9 @@ def write_synthetic_photographs(folder: Location, count: int, size: int = 224, h
 def cached_synthetic_photographs(cache: Location, count: int, size: int, held_out: bool = False) -> Location:
     folder = cache / f"synthetic/{count}x{size}{'-split' * held_out}/synthetic"
     if not (folder / "synthetic.csv").is_file():
-        write_synthetic_photographs(folder, count, size, held_out)
+        with sole_writer(folder.parent, wait=True):
+            if not (folder / "synthetic.csv").is_file():
+                write_synthetic_photographs(folder, count, size, held_out)
     return folder
 
 

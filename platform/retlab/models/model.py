@@ -22,6 +22,7 @@ from retlab.encoders.weights import load_strictly, read_tensors
 from retlab.errors import UserError, first_line, some_of
 from retlab.evaluation.probe import Features, Head
 from retlab.models.familiarity import Familiarity
+from retlab.records import refuse_newer
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many, probabilities
 from retlab.storage import Location, PathLike
@@ -79,8 +80,7 @@ def load_model(folder: Location, encoder: Encoder | PathLike | None = None) -> M
     """`encoder` stands in for a reference that doesn't lead anywhere on this machine. It is verified too."""
     about = (folder / ABOUT).read_json()
     try:
-        if about["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{folder} was written by a newer retlab (model format {about['format_version']}).")
+        refuse_newer(folder, "model", about["format_version"], FORMAT_VERSION)
         tensors, described = _read_arrays(folder), about["encoder"]
         familiarity = Familiarity(*(tensors[f"familiarity.{name}"] for name in ("centre", "basis", "variances")))
         task, expected = Task.from_json(about["task"]), tensors["witness"]

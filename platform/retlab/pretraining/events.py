@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,14 @@ class Progress:
     timed_steps: int = 0  # those after each start's warm-up
     timed_seconds: float = 0
     data_wait_seconds: float = 0
+    skipped_steps: int = 0
+    collapsed_at: int | None = None
+    recent_metrics: list[dict[str, float]] = field(default_factory=list)  # of the steps up to `steps`
 
 
 @dataclass(frozen=True)
 class Started:
-    steps_done: int
+    progress: Progress
     precision: str
 
 
@@ -26,6 +29,16 @@ class Started:
 class Stepped:
     step: int
     metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Caution:
+    message: str
+
+
+@dataclass(frozen=True)
+class Saved:
+    step: int
 
 
 @dataclass(frozen=True)
@@ -54,4 +67,4 @@ class Finished:
     precision: str
 
 
-Event = Started | Stepped | Preview | Embedded | Finished
+Event = Started | Stepped | Caution | Saved | Preview | Embedded | Finished

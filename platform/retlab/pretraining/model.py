@@ -8,13 +8,16 @@ from dataclasses import dataclass
 import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
-from torch.nn.functional import mse_loss
+from torch.nn.functional import mse_loss, normalize
 
 from retlab.config.settings import PretrainSettings
+from retlab.distributed import gather
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.pretraining.autoencoder import Decoder, encode, from_patches, patch_statistics, summary, take, to_patches
 from retlab.pretraining.critic import Critic
 from retlab.pretraining.schedules import Phase
+
+SPREAD = "features/spread"
 
 
 @dataclass
@@ -66,7 +69,7 @@ class RetMAE(nn.Module):
         return self
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """`loss/total`, with each unweighted term and each estimate of mutual information."""
+        """`loss/total`, with each unweighted term, each estimate of mutual information, and the features' spread."""
         patches = to_patches(batch.images, self.patch_size)
         tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
         student = summary(self.encoder, tokens)
@@ -90,16 +93,17 @@ class RetMAE(nn.Module):
         for name, (weight, estimate) in estimates.items():
             terms |= {f"loss/{name}": -estimate, f"mi/{name}": estimate}
             total = total - weight * estimate
-        return terms | {"loss/total": total}
+        return terms | {"loss/total": total, SPREAD: spread(student)}
 
     def pixels(self, patches: Tensor, chosen: Tensor) -> Tensor:
         """The chosen uint8 patches, as the encoder's normalised floats."""
         return (take(patches, chosen) - self.pixel_mean) / self.pixel_std
 
     @torch.no_grad()
-    def update_teacher(self, momentum: float) -> None:
-        """Momentum 0 copies the student."""
-        torch._foreach_lerp_(list(self.teacher.parameters()), list(self.encoder.parameters()), 1 - momentum)
+    def update_teacher(self, share: Tensor | float) -> None:
+        """Move it this share of the way to the student: one minus the momentum."""
+        for teachers, students in zip(self.teacher.parameters(), self.encoder.parameters(), strict=True):
+            teachers.lerp_(students, share)
 
     @torch.no_grad()
     def reconstruct(self, batch: Batch) -> Tensor:
@@ -114,3 +118,9 @@ class RetMAE(nn.Module):
         return from_patches(
             patches.scatter(1, batch.masked[..., None].expand_as(predicted), predicted), self.patch_size
         )
+
+
+def spread(features: Tensor) -> Tensor:
+    """The RMS distance of the global batch's unit features from their mean: 0 if all are equal, at most 1."""
+    unit = gather(normalize(features.detach().float(), dim=1))
+    return (unit - unit.mean(0)).square().sum(1).mean().sqrt()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -18,18 +18,19 @@ from retlab.data.corpus import Corpus
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.timm_models import TimmEncoder
-from retlab.errors import RetlabError, UserError
+from retlab.errors import UserError
 from retlab.frequency.scores import high_frequency_map, token_scores, top_tokens
 from retlab.pretraining.autoencoder import can_see_patches_alone
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
-from retlab.pretraining.events import Embedded, Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Saved, Started
+from retlab.pretraining.ledger import Ledger
 from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.schedules import Schedule
-from retlab.pretraining.trainer import Trainer
+from retlab.pretraining.trainer import Metrics, Trainer
 from retlab.storage import Location
 
 Columns = dict[str, NDArray[Any]]
-WARM_UP_STEPS = 3  # left out of the throughput
+UNREAD_STEPS = {"cpu": 0, "cuda": 1}  # a GPU has the next step queued before the host waits for the last
 PREVIEW_ROWS = 4
 
 
@@ -80,74 +81,65 @@ def train(
     auxiliary: NDArray[np.float32] | None,
     validation: Corpus | None,
     device: torch.device,
-    report: Callable[[Event], None],
+    send: Callable[[Event], None],
+    stop_asked: Callable[[], bool],
 ) -> None:
     """Go from the newest checkpoint, or from `start/`, to the last step, and write `encoder/`.
 
     `stream_from(step)` yields this worker's part of each pass. Only the first worker writes and reports.
     """
     settings, leads = schedule.settings, distributed.rank() == 0
+    report = send if leads else lambda _: None
     encoder: Any = load_encoder(folder / "start")
     torch.manual_seed(settings.seed)
     model = RetMAE(encoder.model, encoder.preprocessing, settings, 0 if auxiliary is None else auxiliary.shape[1])
     trainer = Trainer(model, schedule, device)
-    progress = restore_checkpoint(folder / "checkpoints", trainer)
+    progress = restore_checkpoint(folder / "checkpoints", trainer, lambda message: report(Caution(message)))
     precision = str(trainer.dtype).removeprefix("torch.")
-    if leads:
-        report(Started(progress.steps, precision))
+    report(Started(replace(progress), precision))
+    ledger = Ledger(schedule, progress, trainer.scaler.is_enabled(), report)
 
-    def embed_validation() -> float:
-        """Returns the seconds that it took, which aren't training's."""
-        began = time.perf_counter()
+    def embed_validation() -> None:
         if validation is not None and schedule.probes_after(progress.steps):
+            began = time.perf_counter()
             encoder.model.eval()
             features = encoder.embed_on_all_workers(validation, np.arange(len(validation)), trainer.dtype)
             if leads:
                 report(Embedded(progress.steps, features, replace(encoder).fingerprint))
             model.train()
-        return time.perf_counter() - began
+            ledger.leave_out(time.perf_counter() - began)
 
     embed_validation()
     stream = stream_from(progress.steps)
-    first_timed = min(progress.steps + WARM_UP_STEPS, schedule.steps - 1)
-    clock = time.perf_counter()
+    unread: deque[tuple[Metrics, float]] = deque()
+    checkpoint_due = False
     for step in range(progress.steps, schedule.steps):
         asked = time.perf_counter()
         parts = [next(stream) for _ in range(settings.train.accumulation)]
         waited = time.perf_counter() - asked
         passes = [to_batch(rows, settings.model.mask_ratio, auxiliary, device) for rows in parts]
         torch.manual_seed(hash((settings.seed, step, distributed.rank())))  # for an encoder with dropout
-        metrics = trainer.step(step, passes)
-        _check_finite(metrics, step, trainer)
+        unread.append((trainer.step(step, passes, stop_asked()), waited))
 
-        now = time.perf_counter()
-        seconds, clock = now - clock, now
-        progress.steps = step + 1
-        if step >= first_timed:
-            progress.timed_steps += 1
-            progress.timed_seconds += seconds
-            progress.data_wait_seconds += waited
-        speed = {"speed/images_per_second": settings.train.batch_size / seconds, "speed/data_wait_seconds": waited}
-        if leads:
-            report(Stepped(progress.steps, metrics | speed))
-        if leads and schedule.checkpoints_after(progress.steps):
-            save_checkpoint(folder / "checkpoints", trainer, progress, settings.train.keep_checkpoints)
-            report(_preview(model, passes[0], settings, progress.steps))
-        clock += embed_validation()
+        checkpoint_due |= schedule.checkpoints_after(step + 1)
+        pauses = checkpoint_due or schedule.probes_after(step + 1)
+        while len(unread) > (0 if pauses or ledger.stopping else UNREAD_STEPS[device.type]):
+            ledger.enter(*unread.popleft())
+        if unread:
+            continue
+        # In a streak of bad steps the checkpoint is put off, so that the good ones aren't pruned.
+        if (checkpoint_due or ledger.stopping) and not ledger.bad_streak:
+            checkpoint_due = False
+            if leads:
+                save_checkpoint(folder / "checkpoints", trainer, progress, settings.train.keep_checkpoints)
+                report(Saved(progress.steps))
+                report(_preview(model, passes[0], settings, progress.steps))
+        if ledger.stopping:
+            return
+        embed_validation()
     if leads:
         encoder.save(folder / "encoder")
         report(Finished(replace(progress), precision))
-
-
-def _check_finite(metrics: dict[str, float], step: int, trainer: Trainer) -> None:
-    """Every worker has the same metrics, so all stop together. In float16, the scaler handles overflow."""
-    watched = ("loss/",) if trainer.scaler.is_enabled() else ("loss/", "optimizer/gradient_norm")
-    for name, value in metrics.items():
-        if name.startswith(watched) and not math.isfinite(value):
-            raise RetlabError(
-                f"Training diverged at step {step + 1}: {name} is {value}. Earlier checkpoints are kept. "
-                "Try a lower optimizer.lr, or loss.bound=infonce."
-            )
 
 
 def _preview(model: RetMAE, batch: Batch, settings: PretrainSettings, step: int) -> Preview:

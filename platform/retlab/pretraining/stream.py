@@ -15,7 +15,7 @@ from retlab.config.settings import PretrainSettings
 from retlab.data.augment import View, apply_views
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import decode_stored
-from retlab.data.read_plan import Indices, ReadPlan
+from retlab.data.read_plan import Indices
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.frequency.scores import token_scores, top_tokens
 
@@ -27,8 +27,7 @@ class ViewStages:
     settings: PretrainSettings
     patch_size: int
 
-    def decode(self, corpus: Corpus, plan: ReadPlan, positions: Indices, rank: int, workers: int) -> Columns:
-        epochs, photographs = plan.share(positions, rank, workers)
+    def decode(self, corpus: Corpus, epochs: Indices, photographs: Indices) -> Columns:
         square = Preprocessing(self.settings.model.image_size)
         return {
             "photograph": photographs,

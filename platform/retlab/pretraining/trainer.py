@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,30 @@ from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.schedules import Phase, Schedule
 
 ADAM_BETAS = (0.9, 0.95)
+STOP_VOTES = "stop_votes"  # rides with the metrics, so that all workers learn of a stop at the same step
+
+
+class Metrics(Mapping[str, float]):
+    """A step's metrics. The host waits for the device only when they are read."""
+
+    def __init__(self, names: list[str], values: Tensor, known: dict[str, float]) -> None:
+        self._names, self._values, self._known = names, values.to("cpu", non_blocking=True), known
+        self._copied = torch.cuda.current_stream(values.device).record_event() if values.is_cuda else None
+
+    @functools.cached_property
+    def _read(self) -> dict[str, float]:
+        if self._copied:
+            self._copied.synchronize()
+        return dict(zip(self._names, self._values.tolist(), strict=True)) | self._known
+
+    def __getitem__(self, name: str) -> float:
+        return self._read[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._read)
+
+    def __len__(self) -> int:
+        return len(self._read)
 
 
 class Trainer:
@@ -32,31 +57,35 @@ class Trainer:
         self.optimizer = torch.optim.AdamW(groups, betas=ADAM_BETAS, fused=True)
         self._wrapped: dict[Phase, nn.Module] = {}
 
-    def step(self, step: int, passes: Sequence[Batch]) -> dict[str, float]:
-        """Take step number `step`, from 0, on this worker's part of each pass. Returns the global batch's metrics."""
+    def step(self, step: int, passes: Sequence[Batch], stop_asked: bool = False) -> Metrics:
+        """Take step number `step`, from 0, on this worker's part of each pass. Returns the global batch's metrics.
+
+        If any of them isn't finite, all workers skip the update.
+        """
         metrics = self.compute_gradients(step, passes)
         self.scaler.unscale_(self.optimizer)
         clip_norm = self.schedule.settings.optimizer.clip_norm
         metrics["optimizer/gradient_norm"] = nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm, foreach=True)
+        metrics[STOP_VOTES] = torch.full((), float(stop_asked), device=self.device)
+        values = mean_over_workers(torch.stack(list(metrics.values())))
+        finite = values.isfinite().all().float()
 
         encoder_lr, head_lr = self.schedule.encoder_lr(step), self.schedule.head_lr(step)
         for group in self.optimizer.param_groups:
             group["lr"] = head_lr if group["encoder_scale"] is None else encoder_lr * group["encoder_scale"]
             group["weight_decay"] = self.schedule.weight_decay(step) if group["decays"] else 0.0
-        self.scaler.step(self.optimizer)
+        self.optimizer.found_inf = 1 - finite  # type: ignore[attr-defined]  # the fused step then changes nothing
+        self.optimizer.step()
         self.scaler.update()
         if self.model.phase.high_frequency_term:
-            self.model.update_teacher(self.schedule.teacher_momentum(step))
-
-        values = mean_over_workers(torch.stack(list(metrics.values()))).tolist()
-        rates = {"optimizer/encoder_lr": encoder_lr, "optimizer/head_lr": head_lr}
-        return dict(zip(metrics, values, strict=True)) | rates
+            self.model.update_teacher(finite * (1 - self.schedule.teacher_momentum(step)))
+        return Metrics(list(metrics), values, {"optimizer/encoder_lr": encoder_lr, "optimizer/head_lr": head_lr})
 
     def compute_gradients(self, step: int, passes: Sequence[Batch]) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
         model = self._model_for(self.schedule.phase(step))
         if self.model.phase.high_frequency_term and step == self.schedule.hmi_step:
-            self.model.update_teacher(momentum=0)
+            self.model.update_teacher(share=1.0)
         metrics: dict[str, Tensor] = {}
         for number, batch in enumerate(passes, 1):
             defer_exchange = isinstance(model, DistributedDataParallel) and number < len(passes)
@@ -68,14 +97,17 @@ class Trainer:
         return metrics
 
     def _model_for(self, phase: Phase) -> nn.Module:
-        """DDP fixes its parameters when it is built. A new wrapper per phase spares a search for idle ones."""
+        """DDP fixes its parameters when it is built. So each phase has its own wrapper."""
         if phase not in self._wrapped:
             self._wrapped.clear()
             self.model.enter(phase)
-            alone = world_size() == 1
-            self._wrapped[phase] = (
-                self.model if alone else DistributedDataParallel(self.model, forward_sync_buffers=False)
-            )
+            self._wrapped[phase] = self.model
+            if world_size() > 1:
+                # After its first step DDP regroups the gradients, unless it searches for idle parameters. That changes
+                # the order of the sums over three or more workers, so on CPUs it would spoil an exact resume.
+                self._wrapped[phase] = DistributedDataParallel(
+                    self.model, forward_sync_buffers=False, find_unused_parameters=self.device.type == "cpu"
+                )
         return self._wrapped[phase]
 
 

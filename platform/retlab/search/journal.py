@@ -39,6 +39,7 @@ class Report:
     midway: bool = False  # early stopping may judge these metrics
     end: State | None = None
     note: str = ""
+    outage: str = ""  # the storage failed, which ends the search and says nothing of the trial
 
 
 class Journal:

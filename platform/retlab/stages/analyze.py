@@ -27,7 +27,7 @@ from retlab.encoders.vit import Vit
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings
 from retlab.evaluation.plan import Plan, distinct_names, make_plan
-from retlab.records import Record, claim, existing_record, fingerprint, flatten
+from retlab.records import Record, claimed, existing_record, fingerprint, flatten
 from retlab.reports.analysis_figures import attention_picture
 from retlab.reports.analysis_report import analysis_report, answers
 from retlab.reports.spreadsheet import write_csv
@@ -85,9 +85,13 @@ def analyze(
             "data": [dataset.fingerprint for dataset in datasets],
             "tasks": list(tasks),
         }
-        tracker, record = tracking.Tracker(settings.tracking.experiment), claim(folder, "analysis", inputs)
+        record = existing_record(folder, "analysis", inputs)
+        if not (record and record.complete):
+            tracker = tracking.Tracker(settings.tracking.experiment, folder, warn)
+            record = cluster.enter_context(claimed(folder, "analysis", inputs))
         if record.complete:
             say("This analysis has already finished.")
+            tracking.send_waiting(folder, warn)
         else:
             for warning in warnings:
                 warn(warning)

@@ -17,9 +17,10 @@ from retlab.config.settings import PretrainSettings
 from retlab.data.synthetic import cached_synthetic_photographs
 from retlab.errors import UserError
 from retlab.frequency.scores import top_tokens
+from retlab.pretraining.ledger import WARM_UP_STEPS
 from retlab.pretraining.model import RetMAE
 from retlab.pretraining.reference import plain_step
-from retlab.pretraining.run import WARM_UP_STEPS, starting_encoder, to_batch
+from retlab.pretraining.run import starting_encoder, to_batch
 from retlab.reports.terminal import say
 from retlab.stages.cluster import Cluster
 from retlab.stages.pretrain import pretrain

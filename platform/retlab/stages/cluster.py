@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import os
 import secrets
+import signal
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import ray
 
 import retlab
-from retlab.errors import RetlabError, UserError, first_line
+from retlab.errors import RetlabError, StorageError, UserError, first_line
 from retlab.reports.terminal import say
 from retlab.stages.resources import Capacity, NodeType
 
@@ -35,24 +39,34 @@ class Cluster(contextlib.ExitStack):
     def connect(self) -> None:
         if not ray.is_initialized():
             self.callback(ray.shutdown)
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             if os.environ.get("RAY_ADDRESS"):
                 _join(os.environ["RAY_ADDRESS"])
             else:
                 self._start_local()
+            if callable(on_sigterm) and threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack dump
         quieten_ray()
+
+    def is_local(self) -> bool:
+        """Whether this is retlab's own Ray on one machine, started or not."""
+        return self.capacity().local_cores is not None
+
+    def running(self) -> Capacity:
+        """The nodes that are up now."""
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        return Capacity(tuple(NodeType(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes))
 
     def capacity(self) -> Capacity:
         """What a job can count on, with the nodes that an autoscaler may add."""
         if self._capacity:
             return self._capacity
-        if not ray.is_initialized() and not os.environ.get("RAY_ADDRESS"):
-            return _local_capacity()
-        self.connect()
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if "retlab_cores" in nodes[0]:
-            return _local_capacity()
-        types = [NodeType(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
-        running = Capacity(tuple(types))
+        if ray.is_initialized() or os.environ.get("RAY_ADDRESS"):
+            self.connect()
+        if not ray.is_initialized() or "retlab_cores" in ray.nodes()[0]["Resources"]:
+            self._capacity = _local_capacity()
+            return self._capacity
+        running = self.running()
         config = ray._private.state.state.get_cluster_config()
         groups = config.node_group_configs if config else []
         planned = Capacity(
@@ -90,7 +104,7 @@ class Cluster(contextlib.ExitStack):
         constants.ENABLE_RAY_CLUSTER = False
         # One machine is no spot instance, and the watcher is another process to start for each run.
         self.enter_context(environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}))
-        with environment(for_ray):
+        with environment(for_ray), _outside_our_process_group():
             started = ray.init(
                 address="local",
                 num_cpus=capacity.cpus,
@@ -122,6 +136,13 @@ def quieten_ray() -> None:
     warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # max_restarts has no named form yet
 
 
+def keep_ray_data_statistics_here() -> None:
+    """Their actor lives on the node that first needs it. That would be a training worker's, which may be lost."""
+    from ray.data._internal.stats import get_or_create_stats_actor
+
+    get_or_create_stats_actor()
+
+
 @contextlib.contextmanager
 def explained_failures() -> Iterator[None]:
     """Raise a RetlabError from a Ray task as itself, without Ray's wrapping."""
@@ -129,22 +150,36 @@ def explained_failures() -> Iterator[None]:
         yield
     except ray.exceptions.RayTaskError as error:
         cause: BaseException | None = error.cause
-        while cause is not None and type(cause) not in (RetlabError, UserError):
+        while cause is not None and type(cause) not in (RetlabError, StorageError, UserError):
             cause = getattr(cause, "cause", None) or cause.__cause__
         if cause is None:
             raise
         raise cause from None
 
 
+@contextlib.contextmanager
+def _outside_our_process_group() -> Iterator[None]:
+    """A SIGTERM for the whole group, as `timeout` sends, would end Ray before a checkpoint could be saved."""
+    services: Any = ray._private.services
+    start = services.ConsolePopen
+    if sys.platform == "linux":  # where the kernel ends Ray's processes with this one
+        services.ConsolePopen = functools.partial(start, process_group=0)
+    try:
+        yield
+    finally:
+        services.ConsolePopen = start
+
+
 def _join(address: str) -> None:
     # Workers get this very package, not whichever version their node has installed.
     package = {"py_modules": [str(Path(retlab.__file__).parent)], "excludes": ["__pycache__"]}
     try:
-        with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
+        # Ray's core would print false alarms, such as one for each actor that may restart. Real faults are raised.
+        with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1", "RAY_BACKEND_LOG_LEVEL": "fatal"}):
             ray.init(address, runtime_env=package, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(
-            f"Can't join the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}\n"
+            f"Can't join the Ray cluster at RAY_ADDRESS={address.rpartition('@')[2]}: {first_line(error)}\n"
             "Use `ray job submit` for a remote cluster, or unset RAY_ADDRESS to run on this machine."
         ) from error
 

@@ -11,8 +11,8 @@ from retlab.data.corpus import Corpus
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import TimmEncoder
-from retlab.errors import RetlabError, UserError
-from retlab.records import fingerprint
+from retlab.errors import RetlabError, StorageError, UserError
+from retlab.records import fingerprint, refuse_newer
 from retlab.stages.cluster import Cluster
 from retlab.stages.features import feature_column, features_of
 from retlab.stages.prepare import open_data
@@ -44,13 +44,13 @@ def embed(encoder: EncoderLike, data: PathLike, out: PathLike, *, overrides: Ove
     with Cluster() as cluster:
         dataset = open_data(cluster, sources[0], settings.prepare)
         inputs = fingerprint([model.fingerprint, dataset.fingerprint, options.projected, options.precision])
-        if file.exists() and _inputs_of(file) != inputs:
-            raise UserError(f"{file} exists, and doesn't hold these features. Choose another --out, or delete it.")
+        _refuse_to_lose(file, inputs)
         features = features_of(cluster, model, Corpus.of([dataset]), options.device, options.precision)
     features = model.project(features) if options.projected else features
     table = dataset.manifest.select(["id", "path", "split", "patient", *dataset.label_columns])
     about = {"format_version": FORMAT_VERSION, "encoder": model.name, "weights": model.fingerprint, "inputs": inputs}
     table = table.append_column("features", feature_column(features))
+    _refuse_to_lose(file, inputs)  # another job may have written it meanwhile
     file.write_table(table.replace_schema_metadata({f"retlab.{key}": str(value) for key, value in about.items()}))
     return EmbedResult(str(file), *features.shape)
 
@@ -63,8 +63,15 @@ def as_encoder(encoder: EncoderLike, options: FeatureSettings) -> Encoder:
     return load_encoder(encoder, image_size=options.image_size, pooling=options.pooling)
 
 
-def _inputs_of(file: Location) -> str | None:
+def _refuse_to_lose(file: Location, inputs: str) -> None:
+    if not file.exists():
+        return
     try:
-        return str((file.read_table([]).schema.metadata or {}).get(b"retlab.inputs", b"").decode())
+        about = file.read_table([]).schema.metadata or {}
+    except StorageError:
+        raise
     except RetlabError:
-        return None
+        about = {}
+    refuse_newer(file, "features", int(about.get(b"retlab.format_version", 0)), FORMAT_VERSION)
+    if about.get(b"retlab.inputs") != inputs.encode():
+        raise UserError(f"{file} exists, and doesn't hold these features. Choose another --out, or delete it.")

@@ -15,7 +15,7 @@ from retlab.evaluation.cautions import audit_warnings, exposure_warnings
 from retlab.evaluation.plan import FINETUNE, PROBE, PROTOCOLS, Plan, distinct_names, make_plan
 from retlab.models.model import ABOUT
 from retlab.models.writing import model_folder
-from retlab.records import claim, existing_record
+from retlab.records import Record, claimed, existing_record
 from retlab.reports.evaluation_report import evaluation_report
 from retlab.reports.evaluation_summary import summarise, terminal_table
 from retlab.reports.model_card import model_card
@@ -26,6 +26,7 @@ from retlab.stages.embed import EncoderLike, as_encoder
 from retlab.stages.evaluation_grid import Grid
 from retlab.stages.evaluation_tracking import track_evaluation
 from retlab.stages.prepare import open_data
+from retlab.stages.shared_storage import require_shared
 from retlab.storage import Location, PathLike
 
 COMPARISON_COLUMNS = ("dataset", "task", "encoder", "protocol", "budget", "other", "difference", "p_holm", "winner")
@@ -67,16 +68,23 @@ def evaluate(
     if not sources or not workspace.several(encoder):
         raise UserError("An evaluation needs at least one --encoder and one --data.")
     folder = workspace.output(out, outside=[*sources, *outside])
-    existing_record(folder, "evaluation", {"settings": settings.decisive()})
+    earlier = existing_record(folder, "evaluation", {"settings": settings.decisive()})
     encoders = [as_encoder(one, settings.features) for one in dict.fromkeys(workspace.several(encoder))]
     with Cluster() as cluster:
+        if FINETUNE in asked and not (earlier and earlier.complete):  # otherwise only this process writes
+            require_shared(cluster, writes=[folder])
         datasets = [[open_data(cluster, source, settings.prepare) for source in group] for group in (sources, outside)]
         plan = make_plan(datasets[0], datasets[1], workspace.several(task), settings)
         return run_evaluation(cluster, plan, encoders, [name for name in PROTOCOLS if name in asked], folder)
 
 
 def run_evaluation(
-    cluster: Cluster, plan: Plan, encoders: Sequence[Encoder], protocols: Sequence[str], folder: Location
+    cluster: Cluster,
+    plan: Plan,
+    encoders: Sequence[Encoder],
+    protocols: Sequence[str],
+    folder: Location,
+    tracker: tracking.Tracker | None = None,
 ) -> EvaluateResult:
     named = dict(zip(distinct_names([encoder.name for encoder in encoders]), encoders, strict=True))
     grid = Grid(cluster, plan, named, protocols, folder)
@@ -91,10 +99,17 @@ def run_evaluation(
     earlier = existing_record(folder, "evaluation", inputs)
     if earlier and earlier.complete:
         say("This evaluation has already finished.")
-        return EvaluateResult(str(folder), **(folder / "summary.json").read_json())
+        tracking.send_waiting(folder, warn)
+    else:
+        tracker = tracker or tracking.Tracker(plan.settings.tracking.experiment, folder, warn)
+        with claimed(folder, "evaluation", inputs) as record:
+            if not record.complete:
+                _run_and_write(grid, named, tracker, record)
+    return EvaluateResult(str(folder), **(folder / "summary.json").read_json())
 
-    tracker = tracking.Tracker(plan.settings.tracking.experiment)
-    record = claim(folder, "evaluation", inputs)
+
+def _run_and_write(grid: Grid, named: dict[str, Encoder], tracker: tracking.Tracker, record: Record) -> None:
+    plan, folder = grid.plan, grid.folder
     (folder / "config.yaml").write_text(to_yaml(plan.settings))
     warnings = [warning for name, one in named.items() for warning in exposure_warnings(plan, name, one.origin)]
     warnings += [*plan.warnings, *grid.skipped, *audit_warnings(plan)]
@@ -119,4 +134,3 @@ def run_evaluation(
     record.complete = True
     record.write(folder)
     (folder / "cells").remove()
-    return EvaluateResult(str(folder), **summary)

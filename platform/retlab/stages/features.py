@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 import uuid
 
 import numpy as np
@@ -17,14 +18,15 @@ from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
-from retlab.errors import RetlabError
+from retlab.errors import RetlabError, StorageError
 from retlab.records import fingerprint
+from retlab.reports.terminal import say
 from retlab.stages.actors import map_rows
 from retlab.stages.cluster import Cluster
 from retlab.storage import Location
 
 Features = NDArray[np.float32]
-ROWS_PER_CACHE_FILE = 1024  # a killed job loses at most these
+ROWS_PER_CACHE_FILE, SECONDS_PER_CACHE_FILE = 1024, 30  # a killed job loses at most these
 
 
 def features_of(
@@ -42,14 +44,17 @@ def features_of(
     missing = missing.take(np.lexsort([missing.row, missing.shard, missing.source]))
     work = functools.partial(_embed, encoder.image_side(), missing, precision, augmentation)
     title = f"Embedding {f'view {augmentation.number} ' if augmentation else ''}with {encoder.name}"
+    if known and len(missing):
+        say(f"The features of {len(known)} photographs are in the cache.")
     unsaved: list[bytes] = []
+    saved_at = time.monotonic()
     for rows, features in map_rows(cluster, work, len(missing), device, title) if len(missing) else ():
         digests = missing.fingerprint[rows].tolist()
         known.update(zip(digests, features, strict=True))
         unsaved += digests
-        if len(unsaved) >= ROWS_PER_CACHE_FILE:
+        if len(unsaved) >= ROWS_PER_CACHE_FILE or time.monotonic() - saved_at > SECONDS_PER_CACHE_FILE:
             remember_features(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
-            unsaved = []
+            unsaved, saved_at = [], time.monotonic()
     if unsaved:
         remember_features(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
     return np.stack([known[digest] for digest in corpus.fingerprint])
@@ -95,6 +100,8 @@ def _read_cache(cache: Location, wanted: NDArray[np.bytes_]) -> dict[bytes, Feat
             if needed.isdisjoint(digests):
                 continue
             values = file.read_table(["features"])["features"].combine_chunks().flatten().to_numpy()
+        except StorageError:
+            raise
         except RetlabError:
             continue  # a damaged file's features are computed again
         known |= {

@@ -22,11 +22,12 @@ from retlab.evaluation.fitting import calibrated_fit, prediction_table
 from retlab.evaluation.plan import PROBE, Cell, Plan
 from retlab.models.model import ABOUT, read_head
 from retlab.models.writing import ModelWriter, model_folder
+from retlab.pretraining.events import Saved
 from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
 from retlab.stages.cluster import Cluster
 from retlab.stages.resources import plan_training
-from retlab.stages.workers import Send, run_workers
+from retlab.stages.workers import Line, run_workers
 from retlab.storage import Location
 
 
@@ -38,10 +39,7 @@ class Finetunings:
         self.cluster, self.plan, self.encoders, self.models, self.scratch = cluster, plan, encoders, models, scratch
         workers = plan.settings.finetune.workers
         self.training = TrainSettings(workers=workers, device=plan.settings.features.device)
-        try:
-            self.resources = plan_training(self.training, cluster.capacity())
-        except UserError as error:
-            raise UserError(str(error).replace("train.workers or train.cpus_per_worker", "finetune.workers")) from None
+        self.resources = plan_training(self.training, cluster.capacity(), to_lower="finetune.workers")
         if workers > (fewest := min(len(fold.train) for one in plan.questions for fold in one.splits.folds)):
             raise UserError(f"A task has only {fewest} training photographs. Lower finetune.workers.")
         for name, encoder in encoders.items():
@@ -103,8 +101,12 @@ class Finetunings:
         ]
 
 
-def _run_all(jobs: list[tuple[Any, Any]], device: torch.device, send: Send) -> None:
+def _run_all(jobs: list[tuple[Any, Any]], device: torch.device, line: Line) -> None:
+    def report(place: int, epoch: Epoch) -> None:
+        line.send((place, epoch))
+        line.send(Saved(epoch.number))
+
     for place, shared in enumerate(jobs):
         start, job = ray.get(list(shared))
         if not job.is_done:  # these workers may replace lost ones
-            job.run(start, device, lambda epoch, place=place: send((place, epoch)))
+            job.run(start, device, functools.partial(report, place))

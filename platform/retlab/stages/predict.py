@@ -30,6 +30,7 @@ from retlab.reports.overlays import heat_overlay
 from retlab.reports.spreadsheet import write_csv
 from retlab.stages.actors import map_rows
 from retlab.stages.cluster import Cluster
+from retlab.stages.shared_storage import require_shared
 from retlab.stats.bootstrap import Floats
 from retlab.storage import Location, PathLike
 
@@ -80,6 +81,8 @@ def predict(
     work = _Predictor(replace(loaded, encoder=loaded.encoder.image_side()), asked, settings, pictures)
     rows: list[Row] = [{}] * len(asked)
     with Cluster() as cluster:
+        if len(asked) > settings.without_ray:
+            require_shared(cluster, sources, [pictures] if pictures else [])
         for places, found in map_rows(cluster, work, len(asked), settings.device, "Predicting", settings.without_ray):
             rows[places[0] : places[-1] + 1] = found
     write_csv(file, header, ([(row | {"model": identity}).get(name) for name in header] for row in rows))

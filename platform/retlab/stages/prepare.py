@@ -19,13 +19,14 @@ from retlab.data.labels.layouts import LAYOUTS
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.manifest import build_manifest
 from retlab.data.problems import MEANINGS, Problem
-from retlab.data.shards import ShardJob, deal_into_shards, describe_shard, shard_file, write_shard
+from retlab.data.shards import ShardJob, deal_into_shards, describe_shard, for_each_shard, shard_file, write_shard
 from retlab.errors import UserError
-from retlab.records import FORMAT_VERSIONS, Record, claim, fingerprint, read_record
+from retlab.records import FORMAT_VERSIONS, Record, claimed, existing_record, fingerprint, read_record
 from retlab.reports.dataset_report import dataset_report
 from retlab.reports.spreadsheet import write_csv
 from retlab.reports.terminal import progress_bar, say, warn
 from retlab.stages.cluster import Cluster, explained_failures
+from retlab.stages.shared_storage import require_shared
 from retlab.storage import Location, PathLike
 
 
@@ -80,6 +81,7 @@ def open_data(
 ) -> Dataset:
     """A prepared dataset as it is, or a folder of photographs prepared into the cache."""
     if read_record(source):
+        require_shared(cluster, [source])
         return Dataset.open(source)
     dataset = _prepare(cluster, take_inventory(source, options or LabelOptions()), None, settings)
     if problems := dataset.record.details["problems"]:
@@ -91,11 +93,19 @@ def open_data(
 def _prepare(cluster: Cluster, inventory: Inventory, out: Location | None, settings: PrepareSettings) -> Dataset:
     inputs = inventory.inputs | {"settings": settings.model_dump(mode="json")}
     name = (out or inventory.source).name
+    is_cached = out is None
     if out is None:
         cached = workspace.cache_folder() / f"datasets/{fingerprint([inputs, FORMAT_VERSIONS['dataset']])}"
         out = workspace.output(cached, outside=[inventory.source])
-    record = claim(out, "dataset", inputs)
-    if not record.complete:
+    record = existing_record(out, "dataset", inputs)
+    if record and record.complete:
+        require_shared(cluster, [out] if is_cached else [])
+        return Dataset(out, record)
+    a_mask = [mask.parent for masks in list(inventory.masks.values())[:1] for mask in masks]
+    require_shared(cluster, [inventory.source, *a_mask], [out])
+    with claimed(out, "dataset", inputs, wait=is_cached) as record:
+        if record.complete:
+            return Dataset(out, record)
         _say_what_was_recognised(inventory)
         jobs = [
             ShardJob(
@@ -126,11 +136,14 @@ def _say_what_was_recognised(inventory: Inventory) -> None:
 
 
 def _write_shards(cluster: Cluster, jobs: list[ShardJob]) -> None:
-    remaining = [job for job in jobs if not shard_file(job.dataset, job.number).is_file()]
+    written = set(shard_file(jobs[0].dataset, 0).parent.names())
+    remaining = [job for job in jobs if shard_file(job.dataset, job.number).name not in written]
     if not remaining:
         return
     total = sum(len(job.paths) for job in jobs)
     done = total - sum(len(job.paths) for job in remaining)
+    if done:
+        say(f"Going on from {done} photographs that are already stored.")
     with progress_bar("Preparing", total) as advance, explained_failures():
         advance(done, "")
         cluster.connect()
@@ -152,7 +165,7 @@ def _write_shards(cluster: Cluster, jobs: list[ShardJob]) -> None:
 
 def _finish(inventory: Inventory, jobs: list[ShardJob], record: Record, name: str) -> None:
     out, labelling = jobs[0].dataset, inventory.labelling
-    tables, by_shard = zip(*map(describe_shard, jobs), strict=True)
+    tables, by_shard = zip(*for_each_shard(describe_shard, jobs, out.is_local), strict=True)
     described, unreadable = pa.concat_tables(tables), sorted(problem for found in by_shard for problem in found)
     if not len(described):
         out.remove()

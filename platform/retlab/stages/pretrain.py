@@ -14,10 +14,11 @@ from retlab.data.dataset import Dataset
 from retlab.data.selection import Selection, select_for_pretraining
 from retlab.data.synthetic import cached_synthetic_photographs
 from retlab.errors import UserError
-from retlab.records import claim, existing_record, fingerprint
-from retlab.reports.terminal import say
+from retlab.records import claimed, existing_record, fingerprint
+from retlab.reports.terminal import say, warn
 from retlab.stages.cluster import Cluster
 from retlab.stages.prepare import open_data
+from retlab.stages.shared_storage import require_shared
 from retlab.storage import Location, PathLike
 
 DEMO_IMAGES, DEMO_IMAGE_SIZE = 768, 128
@@ -40,6 +41,8 @@ class PretrainResult:
     mlflow_run_id: str
     last_metrics: dict[str, float]
     validation: dict[str, Any] | None = None  # with --eval: `verdict`, `worse_on`, `answer` and `report`
+    skipped_steps: int = 0  # for a loss or gradient that wasn't finite
+    collapsed_at: int | None = None  # the step at which the features were found collapsed
 
     @property
     def encoder(self) -> str:
@@ -49,13 +52,15 @@ class PretrainResult:
         kind = "synthetic images" if self.synthetic else "photographs"
         with_timm = f'timm.create_model("local-dir:{self.encoder}", pretrained=True)'
         opened_by = ", which `retlab ui` opens" if tracking.is_on_this_machine() else ""
+        faults = f"Warning: {self.skipped_steps} steps were skipped as not finite.\n" if self.skipped_steps else ""
+        faults += f"Warning: the features had collapsed at step {self.collapsed_at}.\n" if self.collapsed_at else ""
         return (
             f"Trained {self.steps} steps on {self.photographs} {kind}, at {self.images_per_second:.1f} images/s.\n"
             f"Run:      {self.out}\n"
             f"Picture:  {self.out}/preview.png\n"
             f"Encoder:  {with_timm if Location(self.out).is_local else self.encoder}\n"
             f"Tracking: {tracking.shown_uri()}{opened_by}\n"
-            f"{self._verdict()}retlab is for research, not for diagnosis."
+            f"{faults}{self._verdict()}retlab is for research, not for diagnosis."
         )
 
     def _verdict(self) -> str:
@@ -93,12 +98,14 @@ def pretrain(
     with Cluster() as cluster:
         session = None
         if earlier is None or not earlier.complete:
+            require_shared(cluster, writes=[folder])
             from retlab.stages.pretraining_session import PretrainingSession  # imports torch
 
             session = PretrainingSession(cluster, folder, settings)
         synthetic = not sources
         if synthetic:
             say(f"No --data: using {DEMO_IMAGES} synthetic images. This shows the machinery; expect no gain.")
+            require_shared(cluster, writes=[workspace.cache_folder()])
             sources = [
                 cached_synthetic_photographs(workspace.cache_folder(), DEMO_IMAGES, DEMO_IMAGE_SIZE, held_out=True)
             ]
@@ -109,10 +116,13 @@ def pretrain(
         existing_record(folder, "run", inputs)
         if session is None:
             say("This run has already finished.")
+            tracking.send_waiting(folder, warn)
         else:
             session.validate_on([opened[source] for source in labelled])
             selection = _select(datasets, settings)
-            session.run(claim(folder, "run", inputs), datasets, selection)
+            with claimed(folder, "run", inputs) as record:
+                if not record.complete:
+                    session.run(record, datasets, selection)
 
     return PretrainResult(str(folder), **(folder / "summary.json").read_json())
 

@@ -17,13 +17,13 @@ from retlab.data.read_plan import ReadPlan
 from retlab.data.selection import Selection
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
-from retlab.pretraining.events import Embedded, Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Started, Stepped
 from retlab.pretraining.run import patch_size_of, starting_encoder
 from retlab.pretraining.schedules import Schedule
 from retlab.records import Record, flatten
 from retlab.reports.preview import preview_png
-from retlab.reports.terminal import Advance, progress_bar, say
-from retlab.stages.cluster import Cluster
+from retlab.reports.terminal import Advance, progress_bar, say, warn
+from retlab.stages.cluster import Cluster, keep_ray_data_statistics_here
 from retlab.stages.features import Features, features_of
 from retlab.stages.resources import TrainingPlan, plan_training
 from retlab.stages.training import TrainingJob
@@ -49,7 +49,7 @@ class PretrainingSession:
         self.aux_encoder = self.start
         if settings.loss.aux_weight and settings.loss.aux_encoder != "start":
             self.aux_encoder = load_encoder(settings.loss.aux_encoder)
-        self.tracker: tracking.RunSource = tracker or tracking.Tracker(settings.tracking.experiment)
+        self.tracker: tracking.RunSource = tracker or tracking.Tracker(settings.tracking.experiment, folder, warn)
         self.validation: Validation | None = None
         self.summary: dict[str, Any] = {}
 
@@ -59,7 +59,8 @@ class PretrainingSession:
     def run(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
         self.train(record, datasets, selection, self.schedule_for(selection))
         if self.validation:
-            self.summary["validation"] = self.validation.judge(self.cluster, self.folder)
+            assert isinstance(self.tracker, tracking.Tracker)
+            self.summary["validation"] = self.validation.judge(self.cluster, self.folder, self.tracker)
         self.finish(record)
 
     def schedule_for(self, selection: Selection) -> Schedule:
@@ -82,6 +83,7 @@ class PretrainingSession:
         }
         auxiliary = self._auxiliary_features(corpus, plan, schedule.steps)
         self.cluster.connect()
+        keep_ray_data_statistics_here()
         shared = ray.put((corpus, plan)), ray.put(auxiliary), validation and ray.put(validation.corpus)
         job = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
@@ -126,14 +128,21 @@ class PretrainingSession:
 
     def _handle(self, event: Event, tracked: tracking.RunLog, advance: Advance) -> None:
         match event:
-            case Started(steps_done, precision):
-                verb = f"Resuming after step {steps_done}" if steps_done else "Starting"
+            case Started(progress, precision):
+                verb = f"Resuming after step {progress.steps}" if progress.steps else "Starting"
                 say(f"{verb}: {self.resources.workers} x {self.summary['device']}, {precision}.")
-                advance(steps_done, "")
+                for step, metrics in enumerate(
+                    progress.recent_metrics, progress.steps - len(progress.recent_metrics) + 1
+                ):
+                    tracked.log_metrics(metrics, step)
+                    self.summary["last_metrics"] = metrics
+                advance(progress.steps, "")
+            case Caution(message):
+                warn(message)
             case Stepped(step, metrics):
                 tracked.log_metrics(metrics, step)
                 self.summary["last_metrics"] = metrics
-                note = f"reconstruction {metrics['loss/reconstruction']:.3f}"
+                note = f"reconstruction {metrics.get('loss/reconstruction', np.nan):.3f}"
                 note += f"  MI {metrics['mi/hmi']:.2f}" if "mi/hmi" in metrics else ""
                 advance(step, f"{note}  {metrics['speed/images_per_second']:.1f} images/s")
             case Preview():
@@ -151,3 +160,4 @@ class PretrainingSession:
                 self.summary["images_per_second"] = images / progress.timed_seconds
                 self.summary["data_wait_share"] = progress.data_wait_seconds / progress.timed_seconds
                 self.summary["precision"] = precision
+                self.summary |= {"skipped_steps": progress.skipped_steps, "collapsed_at": progress.collapsed_at}

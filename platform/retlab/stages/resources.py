@@ -57,21 +57,31 @@ class TrainingPlan:
     cpus_per_worker: int  # reserved, and used as threads
     data_tasks: int  # at once, for each worker
 
+    def fits(self, capacity: Capacity) -> bool:
+        placed = capacity.room_for(self.cpus_per_worker, int(self.use_gpu))
+        return placed >= self.workers and capacity.cpus > self.workers * self.cpus_per_worker
 
-def plan_training(train: TrainSettings, capacity: Capacity) -> TrainingPlan:
+    def needs(self) -> str:
+        return f"{self.workers * self.cpus_per_worker + 1} CPUs and {self.workers * self.use_gpu} GPUs"
+
+
+def plan_training(
+    train: TrainSettings, capacity: Capacity, to_lower: str = "train.workers or train.cpus_per_worker"
+) -> TrainingPlan:
     use_gpu = capacity.uses_gpu(train.device)
     per_pass = train.batch_size // train.accumulation
     workers = train.workers or max(n for n in range(1, (capacity.gpus if use_gpu else 1) + 1) if per_pass % n == 0)
     cpus = train.cpus_per_worker or (1 if use_gpu else _cpus_per_cpu_worker(workers, capacity))
     spare = capacity.cpus - workers * cpus
-    if spare < 1 or capacity.room_for(cpus, int(use_gpu)) < workers:
-        raise UserError(
-            f"This job can never start. It needs {workers * cpus + 1} CPUs and {workers * use_gpu} GPUs: "
-            f"{workers} training workers with {cpus} CPUs each on one node, and 1 CPU for Ray Data.\n"
-            f"There are {capacity}. Lower train.workers or train.cpus_per_worker, or add nodes."
-        )
     wanted = DATA_TASKS_PER_GPU if use_gpu else 1 + cpus // 4
-    return TrainingPlan(workers, use_gpu, cpus, max(1, min(wanted, min(spare, capacity.cores) // workers)))
+    plan = TrainingPlan(workers, use_gpu, cpus, max(1, min(wanted, min(spare, capacity.cores) // workers)))
+    if not plan.fits(capacity):
+        raise UserError(
+            f"This job can never start. It needs {plan.needs()}: "
+            f"{workers} training workers with {cpus} CPUs each on one node, and 1 CPU for Ray Data.\n"
+            f"There are {capacity}. Lower {to_lower}, or add nodes."
+        )
+    return plan
 
 
 def plan_trials(train: TrainSettings, capacity: Capacity, most: int) -> tuple[int, TrainingPlan]:

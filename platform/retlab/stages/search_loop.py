@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from retlab.errors import first_line
+from retlab.errors import RetlabError, first_line
 from retlab.search.journal import Report
 from retlab.stages.cluster import environment
 from retlab.stages.search_progress import SearchProgress
@@ -62,9 +64,23 @@ def run_trials(trainable: Trainable, progress: SearchProgress, scratch: Location
                 verbose=0,
             ),
         )
-        with environment(TUNE_ENVIRONMENT):
+        with environment(TUNE_ENVIRONMENT), _own_errors():
             tuner.fit()
         scratch.remove()
+
+
+@contextlib.contextmanager
+def _own_errors() -> Iterator[None]:
+    """Tune wraps what its searcher and scheduler raise."""
+    try:
+        yield
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, RetlabError):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        raise cause from None
 
 
 def _name(trial: Any) -> str:

@@ -7,6 +7,7 @@ import math
 import time
 from dataclasses import dataclass
 
+from retlab.errors import StorageError
 from retlab.reports.tensorboard import TrialBoard
 from retlab.reports.terminal import Advance, warn
 from retlab.search.journal import Journal, Report, State, Trial
@@ -65,6 +66,8 @@ class SearchProgress:
         """Whether the trial goes on."""
         if number not in self.live:
             return False
+        if report.outage:
+            raise StorageError(report.outage)
         trial, live = self.journal.trials[number], self.live[number]
         trial.metrics |= {name: value for name, value in report.metrics.items() if math.isfinite(value)}
         live.run.log_metrics(report.metrics, report.step)

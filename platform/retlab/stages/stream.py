@@ -36,10 +36,12 @@ def training_stream(
     step_bytes = per_step * 3 * stages.settings.model.image_size**2
     segment_bytes = resources.data_tasks * SEGMENT_BYTES_PER_TASK * (GPU_SEGMENT_FACTOR if resources.use_gpu else 1)
     length = max(1, segment_bytes // step_bytes)
+    plan = ray.get(corpus_and_plan)[1]
 
     def compute(first_step: int) -> Any:
         positions = np.arange(first_step * per_step, min(first_step + length, steps.stop) * per_step)
-        return _segment(stages, corpus_and_plan, positions, rank, resources).materialize()
+        epochs, photographs = plan.share(positions, rank, resources.workers)
+        return _segment(stages, corpus_and_plan, epochs, photographs, resources).materialize()
 
     with ThreadPoolExecutor(1) as background:
         segments = (background.submit(compute, first) for first in steps[::length])
@@ -51,17 +53,16 @@ def training_stream(
 
 
 def _segment(
-    stages: ViewStages, corpus_and_plan: Any, positions: np.ndarray, rank: int, resources: TrainingPlan
+    stages: ViewStages, corpus_and_plan: Any, epochs: np.ndarray, photographs: np.ndarray, resources: TrainingPlan
 ) -> Any:
     def decode(block: Columns) -> Columns:
         torch.set_num_threads(1)
-        corpus, plan = ray.get(corpus_and_plan)
-        return stages.decode(corpus, plan, block["position"], rank, resources.workers)
+        return stages.decode(ray.get(corpus_and_plan)[0], block["epoch"], block["photograph"])
 
     pool = ray.data.TaskPoolStrategy(size=resources.data_tasks)
-    blocks = np.array_split(positions, min(len(positions), BLOCKS_PER_TASK * resources.data_tasks))
+    blocks = np.array_split(np.arange(len(epochs)), min(len(epochs), BLOCKS_PER_TASK * resources.data_tasks))
     segment = (
-        ray.data.from_blocks([pa.table({"position": block}) for block in blocks])
+        ray.data.from_blocks([pa.table({"epoch": epochs[rows], "photograph": photographs[rows]}) for rows in blocks])
         .map_batches(decode, compute=pool)
         .map_batches(stages.augment, compute=pool)
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +9,12 @@ import ray
 import torch
 
 from retlab import distributed
-from retlab.pretraining.events import Event
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.stream import ViewStages
 from retlab.stages.resources import TrainingPlan
 from retlab.stages.stream import training_stream
+from retlab.stages.workers import Line
 from retlab.storage import Location
 
 
@@ -29,7 +28,7 @@ class TrainingJob:
     auxiliary: Any  # an ObjectRef to features [photographs, C], or to None
     validation: Any = None  # an ObjectRef to the Corpus of --eval
 
-    def __call__(self, device: torch.device, report: Callable[[Event], None]) -> None:
+    def __call__(self, device: torch.device, line: Line) -> None:
         stages, rank = ViewStages(self.schedule.settings, self.patch_size), distributed.rank()
         train(
             self.folder,
@@ -40,5 +39,6 @@ class TrainingJob:
             auxiliary=ray.get(self.auxiliary),
             validation=self.validation and ray.get(self.validation),
             device=device,
-            report=report,
+            send=line.send,
+            stop_asked=line.stop_asked,
         )

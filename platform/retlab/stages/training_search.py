@@ -15,7 +15,7 @@ from ray import tune
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
 from retlab.data.selection import Selection, select_for_pretraining
-from retlab.errors import RetlabError, UserError, first_line
+from retlab.errors import RetlabError, StorageError, UserError, first_line
 from retlab.pretraining.run import starting_encoder
 from retlab.records import claim
 from retlab.reports.search_report import Findings, training_findings
@@ -99,6 +99,8 @@ def _trial(config: dict[str, Any], shared: _Shared) -> None:
     gc.collect()  # a reused process still holds the last trial's encoder
     try:
         report = _pretrain(config["trial"], shared)
+    except StorageError as error:
+        report = Report(outage=str(error))
     except RetlabError as error:  # a diverged run among them. Tune repeats a trial that crashes in another way
         report = Report(end="failed", note=first_line(error))
     tune.report({"report": report})

@@ -14,14 +14,15 @@ from retlab import tracking, workspace
 from retlab.config.loading import Overrides, changes_from_defaults, nested, parse_overrides
 from retlab.data.dataset import Dataset
 from retlab.errors import RetlabError, UserError
-from retlab.records import Record, claim, existing_record, flatten
+from retlab.records import Record, claimed, existing_record, flatten
 from retlab.reports.spreadsheet import write_csv
-from retlab.reports.terminal import progress_bar, say
+from retlab.reports.terminal import progress_bar, say, warn
 from retlab.search.journal import Journal, Trial
 from retlab.search.space import Space, load_space
 from retlab.stages.cluster import Cluster
 from retlab.stages.prepare import open_data
 from retlab.stages.resources import plan_trials
+from retlab.stages.shared_storage import require_shared
 from retlab.storage import Location, PathLike
 
 if TYPE_CHECKING:
@@ -80,17 +81,21 @@ def tune(
     with Cluster(dashboard=dashboard) as cluster:
         if found.options.objective == "auroc":
             plan_trials(found.base.train, cluster.capacity(), 1)
+        require_shared(cluster, writes=[folder])
         opened = {
             source: open_data(cluster, source, found.base.prepare) for source in dict.fromkeys(sources + labelled)
         }
         datasets, probed = [opened[source] for source in sources], [opened[source] for source in labelled]
         inputs |= {"data": [one.fingerprint for one in datasets], "eval": [one.fingerprint for one in probed]}
-        earlier, journal = existing_record(folder, "search", inputs), Journal(folder / "journal")
-        if earlier and earlier.complete and len(journal.trials) >= found.trials:
+        earlier = existing_record(folder, "search", inputs)
+        if earlier and earlier.complete and len(Journal(folder / "journal").trials) >= found.trials:
             say("This search has already finished.")
+            tracking.send_waiting(folder, warn)
         else:
             objective = _objective(cluster, found, datasets, probed, folder)
-            _search(cluster, found, objective, datasets, journal, folder, claim(folder, "search", inputs))
+            tracker = tracking.Tracker(found.base.tracking.experiment, folder, warn)
+            with claimed(folder, "search", inputs) as record:
+                _search(cluster, found, objective, datasets, tracker, folder, record)
     return TuneResult(str(folder), **(folder / "summary.json").read_json())
 
 
@@ -112,7 +117,7 @@ def _search(
     space: Space,
     objective: FilterSearch | TrainingSearch,
     datasets: list[Dataset],
-    journal: Journal,
+    tracker: tracking.Tracker,
     folder: Location,
     record: Record,
 ) -> None:
@@ -121,10 +126,11 @@ def _search(
     from retlab.stages.search_loop import run_trials
     from retlab.stages.search_progress import SearchProgress
 
+    journal = Journal(folder / "journal")
     if all(trial.state == "failed" for trial in journal.trials):  # the cause was outside the space, and may be gone
         for trial in journal.trials:
             trial.state = "running"
-    tracker, synthetic = tracking.Tracker(space.base.tracking.experiment), all(one.synthetic for one in datasets)
+    synthetic = all(one.synthetic for one in datasets)
     fixed = {key: value for key, value in flatten(space.base.model_dump(mode="json")).items() if key not in space.keys}
     parameters = fixed | {"space": space.name, "data": ", ".join(one.name for one in datasets)}
     tags = tracking.job_tags("search", folder, synthetic)

@@ -23,6 +23,7 @@ from retlab.stages.evaluation_grid import by_dataset, needed_photographs
 from retlab.stages.features import Features, remember_features
 from retlab.stats.metrics import PRIMARY, measure
 from retlab.storage import Location
+from retlab.tracking import Tracker
 
 MACRO_AUROC = "validation/macro_auroc"
 
@@ -65,11 +66,11 @@ class Validation:
                 values += [value for value in found.get(metric, ()) if not math.isnan(value)]
         return metrics | {f"validation/macro_{name}": float(np.mean(one)) for name, one in defined.items() if one}
 
-    def judge(self, cluster: Cluster, run: Location) -> dict[str, Any]:
+    def judge(self, cluster: Cluster, run: Location, tracker: Tracker) -> dict[str, Any]:
         """`verdict` is `better`, `worse` or `unclear`. A clear loss on any task makes it `worse`."""
         start, final = load_encoder(run / "start"), load_encoder(run / "encoder")
         final.name = "pre-trained"
-        result = run_evaluation(cluster, self.plan, [start, final], [PROBE], run / "evaluation")
+        result = run_evaluation(cluster, self.plan, [start, final], [PROBE], run / "evaluation", tracker)
         lost = [row["task"] for row in result.leaderboard if row["encoder"] == start.name and row["clearly_best"]]
         verdict = "worse" if lost else "better" if result.winner == final.name else "unclear"
         return {"verdict": verdict, "worse_on": lost, "answer": result.answer, "report": f"{result.out}/report.html"}

@@ -57,7 +57,7 @@ def read_grids(file: Location) -> list[Grid]:
     """The format is taken from the content, since exports often carry the wrong extension."""
     if not file.is_file():
         raise UserError(f"There is no table {file}.")
-    with file.open() as stream:
+    with file.open_for_parts() as stream:
         stream.seek(0, io.SEEK_END)
         if stream.tell() > MAX_BYTES:
             raise UserError(f"{file} is larger than the limit of {MAX_BYTES // 2**20} MB for a table.")

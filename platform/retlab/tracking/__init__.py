@@ -1,0 +1,19 @@
+"""MLflow. Only a job's driver writes to it, in batches: SQLite takes one writer, and other nodes can't reach it."""
+
+from retlab.tracking.location import is_on_this_machine, shown_uri, takes_pictures, tracking_uri, ui
+from retlab.tracking.outbox import send_waiting
+from retlab.tracking.runs import RunLog, RunSource, TrackedRun, Tracker, job_tags
+
+__all__ = [
+    "RunLog",
+    "RunSource",
+    "TrackedRun",
+    "Tracker",
+    "is_on_this_machine",
+    "job_tags",
+    "send_waiting",
+    "shown_uri",
+    "takes_pictures",
+    "tracking_uri",
+    "ui",
+]

@@ -1,0 +1,95 @@
+"""Updates on their way to MLflow, in order. While it is down they wait in the job's folder, so they outlast the job."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Callable
+
+from retlab.errors import RetlabError
+from retlab.leases import sole_writer
+from retlab.storage import Location
+from retlab.tracking.location import shown_uri
+from retlab.tracking.store import Refused, Store, Unreachable, Update
+
+Warn = Callable[[str], None]
+OUTBOX = "mlflow-outbox"
+RETRY_SECONDS = 5.0
+PAUSE_PER_SECOND_LOST = 10  # so a server that hangs takes at most a tenth of the driver's time
+
+
+class Outbox:
+    def __init__(self, store: Store, job_folder: Location | None, warn: Warn) -> None:
+        self.store, self.warn = store, warn
+        self.folder = job_folder and job_folder / OUTBOX
+        self.is_down = False
+        self._unsaved: deque[Update] = deque()  # these follow those in files
+        self._retry_at = 0.0
+        self._has_refused = False
+
+    def send(self, update: Update, new: bool = False) -> None:
+        self._unsaved.append(update)
+        if time.monotonic() >= self._retry_at:
+            self._deliver(new and not self.is_down and not self._files)
+        self._save()
+
+    def close(self) -> None:
+        if self._files or self._unsaved:
+            self._deliver()
+        if self._files:
+            self.warn(f"MLflow is still down. Once it is back, the same command sends what waits in {self.folder}.")
+        if self._unsaved:
+            self.warn(f"MLflow is still down, and {len(self._unsaved)} updates for it couldn't be saved.")
+
+    @functools.cached_property
+    def _files(self) -> deque[Location]:
+        """Read at the first use, when the job holds its folder."""
+        folder = self.folder
+        return deque(folder / name for name in folder.names() if name.endswith(".json")) if folder else deque()
+
+    def _deliver(self, new: bool = False) -> None:
+        had_files, asked = bool(self._files), time.monotonic()
+        try:
+            while self._files:
+                for update in self._files[0].read_json():
+                    asked = time.monotonic()
+                    self._apply(update, False)
+                self._files.popleft().remove()
+            if had_files and self.folder:
+                self.folder.remove()
+            while self._unsaved:
+                asked = time.monotonic()
+                self._apply(self._unsaved[0], new)
+                self._unsaved.popleft()
+            self.is_down, self._retry_at = False, 0
+        except (Unreachable, RetlabError) as error:
+            if not self.is_down and isinstance(error, Unreachable):
+                self.warn(f"MLflow at {shown_uri()} is down ({error}). The job goes on, and its metrics will follow.")
+            now = time.monotonic()
+            self.is_down, self._retry_at = True, now + max(RETRY_SECONDS, PAUSE_PER_SECOND_LOST * (now - asked))
+
+    def _apply(self, update: Update, new: bool) -> None:
+        try:
+            self.store.apply(update, new)
+        except Refused as error:
+            if not self._has_refused:
+                self.warn(f"MLflow refused an update ({error}). The job goes on without those that it refuses.")
+            self._has_refused = True
+
+    def _save(self) -> None:
+        if self._unsaved and self.folder:
+            number = int(self._files[-1].name.removesuffix(".json")) + 1 if self._files else 0
+            file = self.folder / f"{number:09d}.json"
+            with contextlib.suppress(RetlabError):  # they stay in memory
+                file.write_json(list(self._unsaved), indent=None)
+                self._files.append(file)
+                self._unsaved.clear()
+
+
+def send_waiting(job_folder: Location, warn: Warn) -> None:
+    """What a finished job couldn't send."""
+    if (job_folder / OUTBOX).names():
+        with sole_writer(job_folder):
+            Outbox(Store(), job_folder, warn).close()
