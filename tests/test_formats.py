@@ -1,0 +1,99 @@
+"""What earlier releases stored still opens. tests/samples holds a set for each format, made from synthetic images."""
+
+import csv
+import json
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+import retlab
+from retlab.config.loading import load_recipe
+from retlab.data.dataset import Dataset
+from retlab.data.shards import read_rows, shard_file
+from retlab.pretraining.checkpoints import restore_checkpoint
+from retlab.pretraining.model import RetMAE
+from retlab.pretraining.schedules import Schedule
+from retlab.pretraining.trainer import Trainer
+from retlab.search.journal import Journal
+from retlab.storage import Location
+from support import PROJECT, samples
+from support.models import random_batch
+
+MODEL = "evaluation/models/dataset.lesions.run.fold0"
+
+
+@pytest.fixture(params=sorted((PROJECT / "tests/samples").iterdir()), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+def test_each_finished_job_is_recognised_and_returned(stored):
+    before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
+    assert samples.pretrain(stored).images_seen == 32
+    assert samples.evaluate(stored).leaderboard[0]["encoder"] == "run"
+    assert samples.analyze(stored).tables["token_subsets"]
+    search = samples.tune(stored)
+    assert search.best_score == max(trial.score for trial in Journal(Location.of(stored / "search/journal")).trials)
+    assert load_recipe(search.recipe).frequency.cutoff == search.best["frequency.cutoff"]
+    assert {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()} == before
+
+
+def test_the_dataset_and_the_encoder_give_the_stored_features_and_predictions(stored):
+    earlier = pq.read_table(stored / "features.parquet")
+    samples.embed(stored)
+    now = pq.read_table(stored / "features.parquet")
+    assert now.drop_columns("features") == earlier.drop_columns("features")
+    np.testing.assert_allclose(*(table["features"].to_pylist() for table in (now, earlier)), atol=1e-4)
+
+    retlab.predict(stored / MODEL, stored / "dataset", stored / "new.csv")
+    chances = {
+        row["path"]: float(row["lesions"]) for row in csv.DictReader((stored / "new.csv").read_text().splitlines())
+    }
+    paths = dict(zip(now["id"].to_pylist(), now["path"].to_pylist(), strict=True))
+    tested = pq.read_table(stored / "evaluation/predictions.parquet").to_pylist()
+    expected = [row["calibrated_probabilities"][-1] for row in tested]
+    assert [chances[paths[row["id"]]] for row in tested] == pytest.approx(expected, abs=5e-3)
+
+    masked = Dataset.open(Location.of(stored / "masked"))
+    assert read_rows([(shard_file(masked.folder, 0), 0)], "mask")[0].startswith(b"\x89PNG")
+    assert len(masked.signatures()) == 8
+
+
+def test_training_goes_on_from_a_stored_checkpoint(stored):
+    settings, start = load_recipe(stored / "run/config.yaml"), retlab.load_encoder(stored / "run/start")
+    model = RetMAE(start.model, start.preprocessing, settings, start.width)
+    trainer = Trainer(model, Schedule(settings, 5), torch.device("cpu"))
+    assert restore_checkpoint(Location.of(stored / "run/checkpoints"), trainer, pytest.fail).steps == 4
+    final = retlab.load_encoder(stored / "run").model.state_dict()
+    torch.testing.assert_close(model.encoder.state_dict(), final, atol=0, rtol=0)
+    batch = random_batch()
+    batch.auxiliary = batch.auxiliary[:, : start.width]
+    assert np.isfinite(trainer.step(4, [batch])["loss/total"])
+    assert trainer.optimizer.state[model.decoder.mask_token]["step"] == 5
+
+
+@pytest.mark.parametrize(
+    ("file", "use"),
+    [
+        ("dataset/retlab.json", samples.embed),
+        ("run/retlab.json", samples.pretrain),
+        ("run/retlab.json", lambda folder: retlab.load_encoder(folder / "run")),
+        ("evaluation/retlab.json", samples.evaluate),
+        ("analysis/retlab.json", samples.analyze),
+        ("search/retlab.json", samples.tune),
+        (f"{MODEL}/model.json", lambda folder: retlab.predict(folder / MODEL, folder / "dataset", folder / "new.csv")),
+        ("features.parquet", samples.embed),
+    ],
+)
+def test_a_newer_format_asks_for_an_upgrade(stored, file, use):
+    if file.endswith(".json"):
+        (stored / file).write_text(json.dumps(json.loads((stored / file).read_text()) | {"format_version": 99, "x": 1}))
+    else:
+        pq.write_table(
+            pq.read_table(stored / file).replace_schema_metadata({"retlab.format_version": "99"}), stored / file
+        )
+    with pytest.raises(retlab.UserError, match=r"newer retlab \(\w+ format 99\)\. Upgrade"):
+        use(stored)
