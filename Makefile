@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test test-cluster lint lock
 
 install: .venv/installed
 
@@ -14,7 +15,15 @@ demo: install
 	$(BIN)/python jobs/pretrain.py --recipe demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# A head, two worker nodes, an S3 server and an MLflow server, all on loopback.
+test-cluster: install .venv/seaweedfs/bin/weed
+	PATH="$(CURDIR)/.venv/seaweedfs/bin:$$PATH" tests/cluster/isolated $(BIN)/pytest tests/cluster $(ARGS)
+
+.venv/seaweedfs/bin/weed: | install
+	$(if $(CONDA),,$(error SeaweedFS comes from conda-forge: install micromamba, mamba or conda))
+	$(CONDA) create --yes --quiet --prefix $(CURDIR)/.venv/seaweedfs --override-channels --channel conda-forge seaweedfs=4
 
 lint: install
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ docker:
     # Shared storage: runs, prepared datasets and cached features go here.
     - --env RETLAB_HOME=s3://CHANGE-ME/retlab
     - --env AWS_REGION=us-west-2
+    - --env RAY_JOB_STOP_WAIT_TIME_S=120  # lets `ray job stop` save a checkpoint
     - --env RAY_USAGE_STATS_ENABLED=0
 
 head_node_type: head
@@ -39,6 +40,7 @@ available_node_types:
     resources: {CPU: 48, GPU: 4}
     node_config:
       InstanceType: g6e.12xlarge
+      InstanceMarketOptions: {MarketType: spot}  # delete this line for on-demand workers
       # Ray gives only the head a role. This one needs to read and write the bucket.
       IamInstanceProfile: {Name: CHANGE-ME}
       BlockDeviceMappings: *disk

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 import time
@@ -62,7 +63,10 @@ def test_jobs_that_start_together_and_wait_take_turns(tmp_path):
     assert counter.read_json() == 18
 
 
-def test_a_job_whose_lease_was_taken_stops(tmp_path):
+def test_a_job_whose_lease_was_taken_stops(tmp_path, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def work():
         with leases.sole_writer(Location.of(tmp_path)):
             for _ in range(3000):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from retlab.benchmarks.benchmark import benchmark as benchmark
     from retlab.encoders.catalogue import list_encoders as list_encoders
     from retlab.encoders.encoder import Encoder as Encoder
     from retlab.encoders.encoder import TextSide as TextSide
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from retlab.errors import UserError as UserError
     from retlab.frequency.scores import token_scores as token_scores
     from retlab.stages.analyze import analyze as analyze
-    from retlab.stages.benchmark import benchmark as benchmark
     from retlab.stages.embed import embed as embed
     from retlab.stages.evaluate import evaluate as evaluate
     from retlab.stages.export import export as export
@@ -37,7 +37,7 @@ _HOMES = {
     "TextSide": "encoders.encoder",
     "UserError": "errors",
     "analyze": "stages.analyze",
-    "benchmark": "stages.benchmark",
+    "benchmark": "benchmarks.benchmark",
     "embed": "stages.embed",
     "evaluate": "stages.evaluate",
     "export": "stages.export",

@@ -1,5 +1,7 @@
 """The command line. It parses arguments and calls the function of the same name."""
 
+import gc
+import os
 import signal
 import sys
 from typing import Annotated
@@ -213,10 +215,17 @@ def benchmark(
     recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "small",
     data: Data = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side, or the baseline's trials.")] = 24,
-    work: Annotated[str, typer.Option(metavar="NAME", help="pretrain or filter-search.")] = "pretrain",
+    work: Annotated[
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="all, or one of its parts: pretrain, vit-b, mae, scores, augment, prepare, embed, bootstrap, critic, "
+            "stream, start. Also scale and filter-search.",
+        ),
+    ] = "pretrain",
     overrides: Set = None,
 ) -> None:
-    """Time pre-training beside a plain float32 step, or the filter search beside Tune's defaults."""
+    """Time retlab's work beside plain baselines. `--work all` gives the whole table."""
     retlab.benchmark(recipe, data or (), steps, work=work, overrides=overrides)
 
 
@@ -233,6 +242,8 @@ def _show(result: object) -> None:
 def main(*command: str) -> None:
     """Run the process's arguments, after `command` when a job script gives one."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as Ctrl-C: save, and stop what was started
+    os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # a late thread mustn't start a Ray with Ray's own defaults
+    gc.set_threshold(100_000)  # at Python's 700, much of the time that torch and MLflow take to import is collection
     try:
         app([*command, *sys.argv[1:]], prog_name="retlab")
     except RetlabError as error:

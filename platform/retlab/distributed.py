@@ -1,7 +1,6 @@
 """The collectives that training needs. Each is the identity in a single process."""
 
-from __future__ import annotations
-
+import functools
 from typing import Any
 
 import torch
@@ -33,6 +32,21 @@ def mean_over_workers(local: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(local)
     return local / world_size()
+
+
+def mean_in_rank_order(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP hook whose rounding doesn't depend on a gradient's place in its bucket, as a ring's does.
+
+    DDP regroups the buckets after its first step, so with three workers a resumed run would drift from the original.
+    """
+    local, workers = bucket.buffer(), world_size()
+    padded = torch.nn.functional.pad(local, (0, -len(local) % workers))
+    shares = torch.empty_like(padded)
+    dist.all_to_all_single(shares, padded)  # this worker's slice, from each worker
+    dist.all_gather(list(padded.chunk(workers)), functools.reduce(torch.add, shares.chunk(workers)) / workers)
+    done: torch.futures.Future[Tensor] = torch.futures.Future()
+    done.set_result(padded[: len(local)].clone())
+    return done
 
 
 class _Gather(torch.autograd.Function):

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import os
 import random
+import signal
 import socket
 import threading
 import time
@@ -85,7 +86,8 @@ def _renew(lease: Location, released: threading.Event, lost: threading.Event) ->
                 _write(lease, count)
             elif not released.is_set():  # this process was paused, or cut off, for so long that it seemed dead
                 lost.set()
-                _thread.interrupt_main()
+                # A shell's background job ignores SIGINT.
+                _thread.interrupt_main(signal.SIGINT if callable(signal.getsignal(signal.SIGINT)) else signal.SIGTERM)
                 return
 
 

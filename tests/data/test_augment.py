@@ -6,6 +6,7 @@ from PIL import Image
 from torchvision.transforms.v2 import functional as vision
 
 from retlab.config.settings import AugmentSettings
+from retlab.data import augment_on_device
 from retlab.data.augment import View, apply_views
 from retlab.data.synthetic import synthetic_eye
 
@@ -26,7 +27,7 @@ def test_colours_match_torchvision():
     image = torch.tensor(EYE).permute(2, 0, 1) / 255
     expected = vision.adjust_saturation(vision.adjust_contrast(vision.adjust_brightness(image, 1.2), 0.8), 1.3)
     actual = apply_views(EYE[None], [View(brightness=1.2, contrast=0.8, saturation=1.3)])[0]
-    np.testing.assert_allclose(actual, expected.permute(1, 2, 0) * 255, atol=0.6)
+    np.testing.assert_allclose(actual, expected.permute(1, 2, 0) * 255, atol=1.5)  # two roundings to 8 bits
 
 
 @given(st.integers(0, 2**32))
@@ -38,3 +39,12 @@ def test_drawn_views_keep_to_their_settings(seed):
     assert 0 <= view.top <= 1 - view.height
     assert abs(view.degrees) <= 10
     assert all(0.7 <= factor <= 1.3 for factor in (view.brightness, view.contrast, view.saturation))
+
+
+@given(st.integers(0, 2**32))
+def test_opencvs_views_are_the_devices_within_rounding(seed):
+    view = View.draw(np.random.default_rng(seed), AugmentSettings(rotation=180, brightness=0.9))
+    in_floats = augment_on_device.apply_views(torch.tensor(EYE[None]), torch.tensor(view.as_numbers()[None]))
+    difference = apply_views(EYE[None], [view]).astype(int) - in_floats.numpy()
+    assert np.abs(difference).max() <= 3
+    assert abs(difference.mean()) < 0.6

@@ -1,19 +1,31 @@
 """retlab as a user has it: installed from a wheel, away from the checkout, starting its own Ray."""
 
+import contextlib
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import urllib.error
 import urllib.request
 
+import psutil
 import pytest
 
 from support import PROJECT
-from support.processes import recording_proxy
+from support.processes import recording_proxy, running, wait_until
+
+LOOPBACK = {"127.0.0.1", "::1"}
 
 
-def test_the_wheel_pretrains_and_sends_nothing(photographs, tmp_path):
+def sockets_of(process):
+    with contextlib.suppress(psutil.Error):
+        return process.net_connections()
+    return []
+
+
+def test_the_wheel_pretrains_stops_with_a_checkpoint_resumes_and_stays_on_loopback(photographs, tmp_path):
     site, home = tmp_path / "site", tmp_path / "home"
     home.mkdir()
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=PROJECT, check=True)
@@ -23,9 +35,20 @@ def test_the_wheel_pretrains_and_sends_nothing(photographs, tmp_path):
     users = {key: value for key, value in os.environ.items() if not key.startswith(("RAY", "MLFLOW", "RETLAB", "XDG"))}
     with recording_proxy() as (proxy, requests):
         environment = users | proxy | {"HOME": str(home), "PYTHONPATH": str(site)}
-        command = [site / "bin/retlab", "pretrain", "--recipe", "demo", "--data", photographs, "--set", "train.steps=4"]
-        run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
+        command = [site / "bin/retlab", "pretrain", "--recipe", "demo", "--data", photographs, "--set=train.steps=150"]
+        options, log = {"cwd": tmp_path, "env": environment}, tmp_path / "first.log"
+        with running([*command, "--set=train.workers=2"], log, process_group=0, **options) as first:
+            wait_until(lambda: "Starting: 2 x" in log.read_text(), log)
+            sockets = [found for one in (first, *first.children(recursive=True)) for found in sockets_of(one)]
+            os.killpg(first.pid, signal.SIGTERM)  # as `timeout` does
+            assert first.wait(120) == 130
+        stopped_at = re.search(r"checkpoint after step (\d+) is saved.\nStopped. The same command", log.read_text())[1]
+        assert len(sockets) > 10
+        assert {end.ip.removeprefix("::ffff:") for one in sockets for end in (one.laddr, one.raddr) if end} <= LOOPBACK
+
+        run = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
         assert run.returncode == 0, run.stderr
+        assert f"Resuming after step {stopped_at}: 1 x" in run.stderr
         assert requests == []
         with pytest.raises(urllib.error.HTTPError):  # the recorder does record
             urllib.request.urlopen(proxy["http_proxy"])

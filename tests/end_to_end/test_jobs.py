@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -127,5 +128,6 @@ def test_cluster_yaml_meets_rays_schema_and_the_pinned_version():
     jsonschema.validate(config, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
     version = config["docker"]["image"].split(":")[1].split("-")[0]
     assert f"\nray=={version}\n" in (PROJECT / "requirements.lock").read_text()
+    assert set(re.findall(r'(?:ray:|rayVersion: ")([\d.]+)', (PROJECT / "docs/cluster.md").read_text())) == {version}
     assert "security_group" not in config["provider"]
     assert "0.0.0.0" not in str(config)

@@ -94,7 +94,7 @@ def test_the_same_command_returns_and_another_is_refused(run, sources):
         pretrain(sources[:1], run.out)
 
 
-def test_a_resumed_run_ends_with_the_same_weights_and_logs_no_step_twice(run, sources, tmp_path):
+def test_a_moved_run_resumes_on_fewer_workers_and_logs_no_step_twice(run, sources, tmp_path):
     copy = Location.of(shutil.copytree(run.out, tmp_path / "moved"))
     for lost in (
         "encoder",
@@ -109,8 +109,8 @@ def test_a_resumed_run_ends_with_the_same_weights_and_logs_no_step_twice(run, so
     with pytest.raises(retlab.UserError, match="hasn't finished"):
         retlab.load_encoder(copy)
 
-    resumed = pretrain(sources, copy)
-    assert (copy / "encoder/model.safetensors").read_bytes() == Path(run.encoder, "model.safetensors").read_bytes()
+    resumed = pretrain(sources, copy, **{"train.workers": 1})
+    assert resumed.last_metrics["loss/total"] == pytest.approx(run.last_metrics["loss/total"], abs=1e-3)
     assert resumed.mlflow_run_id == run.mlflow_run_id
     assert history(resumed, "loss/total")[1] == 60
 

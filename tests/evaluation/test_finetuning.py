@@ -61,7 +61,7 @@ def test_an_interrupted_finetuning_ends_with_the_same_weights(clinic, tmp_path, 
 
 def test_it_stops_when_patience_runs_out(clinic, tmp_path, monkeypatch):
     scores = [0.6, 0.8, 0.7, 0.8, 0.9]
-    monkeypatch.setattr(Trainer, "epoch", lambda _, number: Epoch(number, 1, scores[number - 1], 0))
+    monkeypatch.setattr(Trainer, "epoch", lambda _, number, __: Epoch(number, 1, scores[number - 1], 0))
     job = finetuning(clinic, tmp_path, tiny_vit(), "finding", {"patience": 2})
     job.run(tiny_vit(), CPU, print)
     assert len(job.result().epochs) == 4

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -9,8 +10,10 @@ from PIL import Image
 from scipy import ndimage
 
 import retlab
+from retlab.config.settings import FrequencySettings
 from retlab.data.augment import View, apply_views
 from retlab.data.synthetic import synthetic_eye
+from retlab.frequency import on_device
 from retlab.frequency.scores import top_tokens
 
 
@@ -54,6 +57,17 @@ def test_a_constant_image_still_has_its_quarter_of_tokens(grey):
 def test_top_tokens_are_the_highest_with_ties_to_the_lower_index(scores, count):
     expected = [sorted(sorted(range(16), key=lambda i: (-row[i], i))[:count]) for row in scores]
     assert top_tokens(scores, count / 16).tolist() == expected
+    assert on_device.top_tokens(torch.tensor(scores), count / 16).tolist() == expected
+
+
+@given(st.floats(1, 60), st.integers(1, 20), st.floats(0.1, 40), st.floats(0.1, 9), st.integers(0, 30))
+def test_the_device_gives_the_same_scores_for_any_filter(cutoff, order, fov_sigma, blur_sigma, radius):
+    settings = FrequencySettings(
+        cutoff=cutoff, order=order, fov_sigma=fov_sigma, blur_sigma=blur_sigma, blur_radius=radius
+    )
+    images = np.asarray(synthetic_eye(3, 112, lesions=4).image)[None]
+    expected = on_device.token_scores(torch.tensor(images), 14, settings)
+    np.testing.assert_allclose(retlab.token_scores(images, 14, settings), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

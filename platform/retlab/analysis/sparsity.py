@@ -13,7 +13,8 @@ from retlab.data.corpus import Corpus
 from retlab.data.photographs import decode_stored
 from retlab.data.read_plan import Indices
 from retlab.encoders.preprocessing import Preprocessing
-from retlab.frequency.scores import REFERENCE_SIZE, high_frequency_map
+from retlab.frequency.filters import REFERENCE_SIZE
+from retlab.frequency.scores import high_frequency_map
 from retlab.stats.bootstrap import Floats
 
 QUANTILE = 0.75
@@ -35,4 +36,4 @@ def shares(corpus: Corpus, settings: FrequencySettings, above: float, rows: Indi
 
 def _maps(corpus: Corpus, settings: FrequencySettings, rows: Indices) -> Iterator[NDArray[np.float32]]:
     for jpeg in corpus.read(rows):
-        yield high_frequency_map(torch.tensor(CENTRE.pixels(decode_stored(jpeg))[None]), settings).numpy()
+        yield high_frequency_map(CENTRE.pixels(decode_stored(jpeg)), settings)

@@ -25,7 +25,7 @@ Precision = Literal["auto", "bfloat16", "float16", "float32"]
 Bound = Literal["donsker-varadhan", "infonce"]
 # Settings under `train` that say how a run is carried out, and don't decide its result.
 OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes"}
-OPERATION |= {"max_failures", "max_bad_steps"}
+OPERATION |= {"max_failures", "max_bad_steps", "views_on_device", "compile"}
 URI_WITH_CREDENTIALS = re.compile(r"://[^/\s]*@|://[^/\s]*:\D\S*@|://\S*\?\S*=")
 
 
@@ -171,6 +171,10 @@ class TrainSettings(Section):
     """`cpu`, `cuda`, or `auto` for GPUs where the cluster has them."""
     precision: Precision = "auto"
     """`auto` is bfloat16 where the hardware has it, else float16 on a GPU, else float32."""
+    views_on_device: bool = False
+    """Augment and score on the trainer's device, and leave only decoding to the CPUs."""
+    compile: bool = False
+    """Use `torch.compile`, once for each phase of the run."""
     checkpoint_every: PositiveInt = 500
     """Steps between checkpoints."""
     keep_checkpoints: PositiveInt = 2

@@ -1,19 +1,18 @@
-"""Training views: rotation, crop and flip as one kornia warp, then colour jitter."""
+"""Training views: rotation, crop and flip as one warp, then colour jitter."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
 
+import cv2
 import numpy as np
-import torch
-from kornia import enhance
-from kornia.geometry.transform import warp_affine
 from numpy.typing import NDArray
 
 from retlab.config.settings import AugmentSettings
 
-IMAGES_PER_PASS = 4  # their float copies stay in a CPU's cache
+LEVELS = np.arange(256.0)
+GREY_WEIGHTS = np.array([0.299, 0.587, 0.114])
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,12 @@ class View:
         to_pixels = np.array([[size, 0, -0.5], [0, size, -0.5]])
         return np.asarray(to_pixels @ flip @ crop @ rotate @ to_centred)
 
+    def as_numbers(self) -> NDArray[np.float32]:
+        """[9], for a device: the matrix from the view to the source, both spanning -1 to 1, then the three factors."""
+        to_pixels = np.array([[0.5, 0, 0], [0, 0.5, 0], [0, 0, 1]])  # of an image that is one pixel wide
+        backwards = np.linalg.inv(np.vstack([self.matrix(1), [0, 0, 1]]) @ to_pixels)[:2] @ to_pixels
+        return np.array([*backwards.ravel(), self.brightness, self.contrast, self.saturation], np.float32)
+
 
 @dataclass(frozen=True)
 class Augmentation:
@@ -73,18 +78,13 @@ class Augmentation:
 
 
 def apply_views(images: NDArray[np.uint8], views: list[View]) -> NDArray[np.uint8]:
-    """uint8 [N, S, S, 3] in and out."""
-    size = images.shape[1]
-    matrices = torch.from_numpy(np.stack([view.matrix(size) for view in views])).float()
-    colours = torch.tensor([[view.brightness, view.contrast, view.saturation] for view in views], dtype=torch.float32)
-    result = np.empty_like(images)
-    for start in range(0, len(images), IMAGES_PER_PASS):
-        part = slice(start, start + IMAGES_PER_PASS)
-        brightness, contrast, saturation = colours[part].T
-        pixels = torch.from_numpy(images[part].transpose(0, 3, 1, 2).copy()).float().div_(255)
-        pixels = warp_affine(pixels, matrices[part], (size, size))
-        pixels = enhance.adjust_brightness_accumulative(pixels, brightness)
-        pixels = enhance.adjust_contrast_with_mean_subtraction(pixels, contrast)
-        pixels = enhance.adjust_saturation_with_gray_subtraction(pixels, saturation)
-        result[part] = pixels.mul_(255).round_().byte().permute(0, 2, 3, 1).numpy()
+    """uint8 [N, S, S, 3] in and out. Brightness and contrast are one table of levels, and saturation one matrix."""
+    size, result = images.shape[1], np.empty(images.shape, np.uint8)
+    for image, view, out in zip(images, views, result, strict=True):
+        warped = cv2.warpAffine(image, view.matrix(size), (size, size), flags=cv2.INTER_LINEAR)
+        brightened = (LEVELS * view.brightness).clip(max=255)
+        _, capped = cv2.threshold(warped, round(255 / max(1, view.brightness)), 0, cv2.THRESH_TRUNC)
+        grey = view.brightness * (GREY_WEIGHTS @ cv2.mean(capped)[:3])  # the brightened image's mean
+        levels = (grey + view.contrast * (brightened - grey)).clip(0, 255).round().astype(np.uint8)
+        cv2.transform(cv2.LUT(warped, levels), view.saturation * np.eye(3) + (1 - view.saturation) * GREY_WEIGHTS, out)
     return result

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from retlab import distributed
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import ImageLike, as_rgb_image, decode_stored
+from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
 from retlab.encoders.origin import Origin
 from retlab.encoders.precision import autocast
@@ -69,7 +70,7 @@ class Encoder:
     def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
         """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
         with autocast(self.device, dtype):
-            features = self.model(self.normalise(torch.tensor(pixels, device=self.device)))
+            features = self._features(self.normalise(torch.tensor(pixels, device=self.device)))
         if not isinstance(features, Tensor) or features.ndim != 2:
             raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
         return features.float().cpu().numpy()
@@ -78,7 +79,8 @@ class Encoder:
         self, corpus: Corpus, rows: Indices, dtype: torch.dtype, augmentation: Augmentation | None = None
     ) -> NDArray[np.float32]:
         """Features of a prepared dataset's photographs, read a batch at a time."""
-        fitted = (self.stored_pixels(corpus, batch, augmentation) for batch in self.batches(rows))
+        read = functools.partial(self.stored_pixels, corpus, augmentation=augmentation)
+        fitted = read_ahead(read, self.batches(rows), self.device.type)
         return np.concatenate([self.embed_pixels(pixels, dtype) for pixels in fitted] or [self.embed([])])
 
     def embed_on_all_workers(self, corpus: Corpus, rows: Indices, dtype: torch.dtype) -> NDArray[np.float32]:
@@ -130,6 +132,9 @@ class Encoder:
             digest.update(name.encode())
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
         return digest.hexdigest()[:20]
+
+    def _features(self, images: Tensor) -> Any:
+        return self.model(images)
 
     def _identity(self) -> str:
         """What shapes the features apart from the weights."""

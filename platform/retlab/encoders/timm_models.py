@@ -9,8 +9,8 @@ from typing import Any
 import timm
 from safetensors.torch import save
 from timm.layers import resample_abs_pos_embed
-from timm.models.vision_transformer import VisionTransformer
-from torch import nn
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import Tensor, nn
 
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.preprocessing import Preprocessing
@@ -60,6 +60,16 @@ class TimmEncoder(Encoder):
         vit.global_pool = "token" if pooling == "cls" else "avg"
         has_fc_norm = not isinstance(vit.fc_norm, nn.Identity)
         self.model_args = self.model_args | {"global_pool": vit.global_pool, "fc_norm": has_fc_norm}
+
+    def _features(self, images: Tensor) -> Any:
+        """Where only [CLS] is read, the last block's MLP is spared the other tokens: 5% of a 12-block ViT's work."""
+        vit: Any = self.model
+        reads_cls = type(vit) is VisionTransformer and vit.global_pool == "token" and vit.attn_pool is None
+        if not reads_cls or vit.training or type(last := vit.blocks[-1]) is not Block:
+            return vit(images)
+        tokens = vit.blocks[:-1](vit.norm_pre(vit.patch_drop(vit._pos_embed(vit.patch_embed(images)))))
+        first = tokens[:, :1] + last.ls1(last.attn(last.norm1(tokens))[:, :1])
+        return vit.forward_head(vit.norm(first + last.ls2(last.mlp(last.norm2(first)))))
 
     def _identity(self) -> str:
         arguments = {key: value for key, value in self.model_args.items() if key != "num_classes"}

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections import defaultdict, deque
-from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from retlab import distributed
 from retlab.config.evaluation import FinetuneSettings
 from retlab.data.augment import Augmentation
+from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.layers import layers_from_output
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from retlab.evaluation.finetuning import Finetuning
 
 CHECKPOINT = "checkpoint.safetensors"
-BATCHES_AHEAD = {"cpu": 1, "cuda": 6}
 WARMUP, CLIP_NORM = 0.1, 1
 
 
@@ -66,7 +65,7 @@ class Trainer:
         self.weights = np.zeros(targets.shape)
         self.weights[self.split.train] = answer_weights(kind, targets[self.split.train], self.options.balance)
 
-    def epoch(self, number: int) -> Epoch:
+    def epoch(self, number: int, before_step: Callable[[], object] = lambda: None) -> Epoch:
         """Each training photograph once. The order and the views follow from the seed, not from the worker count."""
         job, kind, workers = self.job, self.job.question.task.kind, distributed.world_size()
         order = np.random.default_rng([job.settings.seed, job.fold, number]).permutation(self.split.train)
@@ -74,6 +73,7 @@ class Trainer:
         mine = [np.array_split(batch, workers)[distributed.rank()] for batch in batches]
         total = torch.zeros((), device=self.device)
         for step, (batch, rows, pixels) in enumerate(zip(batches, mine, self._views(mine, number), strict=True)):
+            before_step()
             done = (number - 1 + (step + 0.5) / len(batches)) / self.options.epochs
             for group in self.optimizer.param_groups:
                 group["lr"] = group["peak"] * min(done / WARMUP, (1 + math.cos(math.pi * done)) / 2)
@@ -133,14 +133,10 @@ class Trainer:
     def _views(self, batches: list[Indices], epoch: int) -> Iterator[np.ndarray]:
         """Decoded and augmented on threads, ahead of the step."""
         settings, corpus = self.job.settings, self.job.corpora[self.job.question.dataset]
-        augmentation, ahead = Augmentation(settings.augment, settings.seed, epoch), BATCHES_AHEAD[self.device.type]
-        waiting: deque[Future[np.ndarray]] = deque()
-        with ThreadPoolExecutor(ahead) as pool:
-            for rows in batches:
-                waiting.append(pool.submit(self.encoder.stored_pixels, corpus, rows, augmentation))
-                if len(waiting) > ahead:
-                    yield waiting.popleft().result()
-            yield from (future.result() for future in waiting)
+        augmentation = Augmentation(settings.augment, settings.seed, epoch)
+        return read_ahead(
+            lambda rows: self.encoder.stored_pixels(corpus, rows, augmentation), batches, self.device.type
+        )
 
 
 def parameter_groups(network: Classifier, options: FinetuneSettings) -> list[dict[str, Any]]:

@@ -45,13 +45,19 @@ class Finetuning:
     def is_done(self) -> bool:
         return (self.folder / RESULT).is_file()
 
-    def run(self, start: Encoder, device: torch.device, report: Callable[[Epoch], None]) -> None:
+    def run(
+        self,
+        start: Encoder,
+        device: torch.device,
+        report: Callable[[Epoch], None],
+        before_step: Callable[[], object] = lambda: None,
+    ) -> None:
         """Go on from the last saved epoch. Only the first worker writes and reports."""
         options, leads = self.settings.finetune, distributed.rank() == 0
         trainer = Trainer(self, start, device)
         epochs, best = trainer.restore()
         while len(epochs) < min(options.epochs, best_epoch(epochs) + options.patience):
-            epochs.append(trainer.epoch(len(epochs) + 1))
+            epochs.append(trainer.epoch(len(epochs) + 1, before_step))
             if best_epoch(epochs) == len(epochs):
                 best = trainer.trainable()
             if leads:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from timm.models.vision_transformer import VisionTransformer
@@ -70,30 +71,39 @@ class RetMAE(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`loss/total`, with each unweighted term, each estimate of mutual information, and the features' spread."""
-        patches = to_patches(batch.images, self.patch_size)
-        tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
-        student = summary(self.encoder, tokens)
-
-        target = self.pixels(patches, batch.masked)
-        if self.loss_settings.normalise_targets:
-            mean, std = patch_statistics(target)
-            target = (target - mean) / std
-        total = mse_loss(self.decoder(tokens, batch.visible, batch.masked).float(), target)
+        total, student, context = self.run_networks(batch)
         terms = {"loss/reconstruction": total}
-
         estimates = {}
-        if self.phase.high_frequency_term:
-            assert batch.high_frequency is not None
-            with torch.no_grad():
-                context = encode(self.teacher, self.pixels(patches, batch.high_frequency), batch.high_frequency)
-            estimate = self.hmi_critic(self.projection(student), summary(self.teacher, context))
-            estimates["hmi"] = (self.loss_settings.hmi_weight, estimate)
+        if context is not None:
+            estimates["hmi"] = (self.loss_settings.hmi_weight, self.hmi_critic(self.projection(student), context))
         if self.loss_settings.aux_weight:
             estimates["aux"] = (self.loss_settings.aux_weight, self.aux_critic(student, batch.auxiliary))
         for name, (weight, estimate) in estimates.items():
             terms |= {f"loss/{name}": -estimate, f"mi/{name}": estimate}
             total = total - weight * estimate
         return terms | {"loss/total": total, SPREAD: spread(student)}
+
+    def run_networks(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The reconstruction loss, and the student's and teacher's summaries. With no collective, it compiles whole."""
+        patches = to_patches(batch.images, self.patch_size)
+        tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
+        target = self.pixels(patches, batch.masked)
+        if self.loss_settings.normalise_targets:
+            mean, std = patch_statistics(target)
+            target = (target - mean) / std
+        reconstruction = mse_loss(self.decoder(tokens, batch.visible, batch.masked).float(), target)
+
+        context = None
+        if self.phase.high_frequency_term:
+            assert batch.high_frequency is not None
+            with torch.no_grad():
+                seen = encode(self.teacher, self.pixels(patches, batch.high_frequency), batch.high_frequency)
+            context = summary(self.teacher, seen)
+        return reconstruction, summary(self.encoder, tokens), context
+
+    def compile_networks(self, backend: Any = "inductor") -> None:
+        compiled = torch.compile(self.run_networks, backend=backend, dynamic=False)
+        self.run_networks = compiled  # type: ignore[method-assign]
 
     def pixels(self, patches: Tensor, chosen: Tensor) -> Tensor:
         """The chosen uint8 patches, as the encoder's normalised floats."""

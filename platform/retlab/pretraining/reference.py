@@ -43,12 +43,18 @@ def plain_loss(model: RetMAE, batch: Batch) -> Tensor:
     return loss
 
 
-def plain_estimate(critic: Critic, student: Tensor, context: Tensor) -> Tensor:
-    count = len(student)
+def plain_scores(critic: Critic, student: Tensor, context: Tensor) -> Tensor:
     student, context = (layer_norm(side, side.shape[1:]) for side in (student, context))
-    pairs = torch.cat([student[:, None].expand(-1, count, -1), context[None].expand(count, -1, -1)], dim=-1)
+    pairs = torch.cat(
+        [student[:, None].expand(-1, len(context), -1), context[None].expand(len(student), -1, -1)], dim=-1
+    )
     first_layer = torch.cat([critic.student.weight, critic.context.weight], dim=1)
     scores: Tensor = critic.output(linear(pairs, first_layer, critic.student.bias).relu())[..., 0]
+    return scores
+
+
+def plain_estimate(critic: Critic, student: Tensor, context: Tensor) -> Tensor:
+    count, scores = len(student), plain_scores(critic, student, context)
     if critic.bound == "infonce":
         return (scores.diagonal() - scores.logsumexp(1) + math.log(count)).mean()
     different = scores[~torch.eye(count, dtype=torch.bool, device=scores.device)]
@@ -61,7 +67,7 @@ def plain_step(model: RetMAE, optimizer: torch.optim.Optimizer, batch: Batch, cl
     torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
     optimizer.step()
     if batch.high_frequency is not None:
-        model.update_teacher(model.loss_settings.teacher_momentum)
+        model.update_teacher(1 - model.loss_settings.teacher_momentum)
 
 
 def _encode(vit: VisionTransformer, images: Tensor, chosen: Tensor) -> Tensor:

@@ -21,15 +21,16 @@ from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
 from retlab.frequency.scores import high_frequency_map, token_scores, top_tokens
 from retlab.pretraining.autoencoder import can_see_patches_alone
+from retlab.pretraining.batches import Batches
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Saved, Started
 from retlab.pretraining.ledger import Ledger
 from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.schedules import Schedule
+from retlab.pretraining.stream import Columns
 from retlab.pretraining.trainer import Metrics, Trainer
 from retlab.storage import Location
 
-Columns = dict[str, NDArray[Any]]
 UNREAD_STEPS = {"cpu": 0, "cuda": 1}  # a GPU has the next step queued before the host waits for the last
 PREVIEW_ROWS = 4
 
@@ -56,22 +57,6 @@ def starting_encoder(settings: PretrainSettings) -> TimmEncoder:
 def patch_size_of(encoder: TimmEncoder) -> int:
     vit: Any = encoder.model
     return int(vit.patch_embed.patch_size[0])
-
-
-def to_batch(rows: Columns, mask_ratio: float, auxiliary: NDArray[np.float32] | None, device: torch.device) -> Batch:
-    def moved(values: NDArray[Any]) -> torch.Tensor:
-        return torch.tensor(values, device=device)
-
-    shuffled = moved(rows["shuffled"])
-    patches = shuffled.shape[1]
-    visible = min(max(1, round(patches * (1 - mask_ratio))), patches - 1)
-    return Batch(
-        images=moved(rows["image"]),
-        visible=shuffled[:, :visible],
-        masked=shuffled[:, visible:],
-        high_frequency=moved(rows["high_frequency"]) if "high_frequency" in rows else None,
-        auxiliary=None if auxiliary is None else moved(auxiliary[rows["photograph"]]),
-    )
 
 
 def train(
@@ -110,14 +95,14 @@ def train(
             ledger.leave_out(time.perf_counter() - began)
 
     embed_validation()
-    stream = stream_from(progress.steps)
+    stream, batches = stream_from(progress.steps), Batches(settings, model.patch_size, auxiliary, device)
     unread: deque[tuple[Metrics, float]] = deque()
     checkpoint_due = False
     for step in range(progress.steps, schedule.steps):
         asked = time.perf_counter()
         parts = [next(stream) for _ in range(settings.train.accumulation)]
         waited = time.perf_counter() - asked
-        passes = [to_batch(rows, settings.model.mask_ratio, auxiliary, device) for rows in parts]
+        passes = [batches.make(rows) for rows in parts]
         torch.manual_seed(hash((settings.seed, step, distributed.rank())))  # for an encoder with dropout
         unread.append((trainer.step(step, passes, stop_asked()), waited))
 
@@ -144,12 +129,12 @@ def train(
 
 def _preview(model: RetMAE, batch: Batch, settings: PretrainSettings, step: int) -> Preview:
     few = Batch(batch.images[:PREVIEW_ROWS], batch.visible[:PREVIEW_ROWS], batch.masked[:PREVIEW_ROWS])
-    images = few.images.cpu()
-    scores = token_scores(images.numpy(), model.patch_size, settings.frequency)
+    images = few.images.cpu().numpy()
+    scores = token_scores(images, model.patch_size, settings.frequency)
     return Preview(
         step=step,
-        images=images.numpy(),
-        high_frequency_maps=high_frequency_map(images, settings.frequency).numpy(),
+        images=images,
+        high_frequency_maps=np.stack([high_frequency_map(image, settings.frequency) for image in images]),
         chosen=top_tokens(scores, settings.frequency.ratio),
         visible=few.visible.cpu().numpy(),
         reconstructions=model.reconstruct(few).cpu().numpy(),

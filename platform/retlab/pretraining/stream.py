@@ -37,14 +37,23 @@ class ViewStages:
         }
 
     def augment(self, rows: Columns) -> Columns:
-        """Also draws `shuffled`, the patches in random order. The first ones are visible."""
+        """Also draws `shuffled`, the patches in random order. The first ones are visible.
+
+        With `train.views_on_device`, each view is only drawn, and the trainer applies it.
+        """
         patches = (self.settings.model.image_size // self.patch_size) ** 2
         views, shuffled = [], []
         for epoch, key in zip(rows["epoch"], rows["key"], strict=True):
             random = np.random.default_rng([self.settings.seed, epoch, key])
             views.append(View.draw(random, self.settings.augment))
             shuffled.append(random.permutation(patches))
+        if self.settings.train.views_on_device:
+            return rows | {"view": np.stack([view.as_numbers() for view in views]), "shuffled": np.stack(shuffled)}
         return rows | {"image": apply_views(rows["image"], views), "shuffled": np.stack(shuffled)}
+
+    @property
+    def scores_here(self) -> bool:
+        return self.settings.loss.hmi_weight > 0 and not self.settings.train.views_on_device
 
     def score(self, rows: Columns) -> Columns:
         scores = token_scores(rows["image"], self.patch_size, self.settings.frequency)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from retlab.distributed import mean_over_workers, world_size
+from retlab.distributed import mean_in_rank_order, mean_over_workers, world_size
 from retlab.encoders.layers import layers_from_output
 from retlab.encoders.precision import autocast, choose_dtype
 from retlab.pretraining.model import Batch, RetMAE
@@ -49,6 +49,8 @@ class Trainer:
     def __init__(self, model: RetMAE, schedule: Schedule, device: torch.device) -> None:
         settings = schedule.settings
         self.model = model.to(device).train()
+        if settings.train.compile:
+            model.compile_networks()
         self.schedule = schedule
         self.device = device
         self.dtype = choose_dtype(settings.train.precision, device)
@@ -97,17 +99,15 @@ class Trainer:
         return metrics
 
     def _model_for(self, phase: Phase) -> nn.Module:
-        """DDP fixes its parameters when it is built. So each phase has its own wrapper."""
+        """DDP fixes its parameters when it is built. A new wrapper per phase spares a search for idle ones."""
         if phase not in self._wrapped:
             self._wrapped.clear()
             self.model.enter(phase)
             self._wrapped[phase] = self.model
             if world_size() > 1:
-                # After its first step DDP regroups the gradients, unless it searches for idle parameters. That changes
-                # the order of the sums over three or more workers, so on CPUs it would spoil an exact resume.
-                self._wrapped[phase] = DistributedDataParallel(
-                    self.model, forward_sync_buffers=False, find_unused_parameters=self.device.type == "cpu"
-                )
+                self._wrapped[phase] = wrapper = DistributedDataParallel(self.model, forward_sync_buffers=False)
+                if self.device.type == "cpu" and world_size() > 2:
+                    wrapper.register_comm_hook(None, mean_in_rank_order)
         return self._wrapped[phase]
 
 

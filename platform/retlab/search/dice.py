@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -19,7 +18,7 @@ from retlab.data.read_plan import Indices
 from retlab.data.shards import read_rows, shard_file
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.errors import UserError
-from retlab.frequency.scores import IMAGES_PER_PASS, high_frequency_map, token_scores, top_tokens
+from retlab.frequency.scores import high_frequency_map, token_scores, top_count, top_tokens
 from retlab.stats.bootstrap import Floats
 
 Pixels = NDArray[np.uint8]
@@ -54,9 +53,9 @@ class Masked:
         """[N, k] indices of tokens, or of pixels."""
         if level == "token":
             return top_tokens(token_scores(images, self.patch_size, settings), settings.ratio)
-        count = max(1, round(images[0, ..., 0].size * settings.ratio))
-        maps = (high_frequency_map(part, settings) for part in torch.tensor(images).split(IMAGES_PER_PASS))
-        return np.concatenate([part.flatten(1).topk(count, sorted=False).indices.numpy() for part in maps])
+        count = top_count(images[0, ..., 0].size, settings.ratio)
+        maps = (high_frequency_map(image, settings).ravel() for image in images)
+        return np.stack([np.argpartition(magnitude, -count)[-count:] for magnitude in maps])
 
 
 @dataclass(frozen=True)

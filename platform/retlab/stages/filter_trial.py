@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
+import cv2
 from ray import tune
 
 from retlab.search.dice import Masked, search_metrics
@@ -14,7 +14,7 @@ from retlab.search.space import Space
 
 class FilterTrial(tune.Trainable):
     def setup(self, config: dict[str, Any], space: Space, sets: list[Masked]) -> None:  # type: ignore[override]
-        torch.set_num_threads(1)
+        cv2.setNumThreads(1)
         self.space, self.sets = space, sets
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

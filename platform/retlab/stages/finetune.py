@@ -26,8 +26,9 @@ from retlab.pretraining.events import Saved
 from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
 from retlab.stages.cluster import Cluster
+from retlab.stages.line import Line
 from retlab.stages.resources import plan_training
-from retlab.stages.workers import Line, run_workers
+from retlab.stages.workers import run_workers
 from retlab.storage import Location
 
 
@@ -109,4 +110,4 @@ def _run_all(jobs: list[tuple[Any, Any]], device: torch.device, line: Line) -> N
     for place, shared in enumerate(jobs):
         start, job = ray.get(list(shared))
         if not job.is_done:  # these workers may replace lost ones
-            job.run(start, device, functools.partial(report, place))
+            job.run(start, device, functools.partial(report, place), line.stop_asked)  # raises in a dismissed thread

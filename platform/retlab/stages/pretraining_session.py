@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -21,15 +21,17 @@ from retlab.pretraining.events import Caution, Embedded, Event, Finished, Previe
 from retlab.pretraining.run import patch_size_of, starting_encoder
 from retlab.pretraining.schedules import Schedule
 from retlab.records import Record, flatten
-from retlab.reports.preview import preview_png
 from retlab.reports.terminal import Advance, progress_bar, say, warn
 from retlab.stages.cluster import Cluster, keep_ray_data_statistics_here
 from retlab.stages.features import Features, features_of
 from retlab.stages.resources import TrainingPlan, plan_training
+from retlab.stages.stream import warm_up
 from retlab.stages.training import TrainingJob
-from retlab.stages.validation import MACRO_AUROC, Validation
 from retlab.stages.workers import run_workers
 from retlab.storage import Location
+
+if TYPE_CHECKING:
+    from retlab.stages.validation import Validation
 
 
 class PretrainingSession:
@@ -54,7 +56,10 @@ class PretrainingSession:
         self.summary: dict[str, Any] = {}
 
     def validate_on(self, datasets: list[Dataset]) -> None:
-        self.validation = Validation(datasets, self.settings) if datasets else None
+        if datasets:
+            from retlab.stages.validation import Validation  # imports scikit-learn
+
+            self.validation = Validation(datasets, self.settings)
 
     def run(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
         self.train(record, datasets, selection, self.schedule_for(selection))
@@ -71,6 +76,10 @@ class PretrainingSession:
         validation = self.validation
         settings, train, corpus = self.settings, self.settings.train, selection.corpus
         plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
+        self.cluster.connect()
+        keep_ray_data_statistics_here()
+        if self.cluster.is_local():
+            warm_up(self.resources)
         self._write_inputs(record, datasets, selection)
         self.summary = {
             "steps": schedule.steps,
@@ -82,8 +91,6 @@ class PretrainingSession:
             "last_metrics": {},
         }
         auxiliary = self._auxiliary_features(corpus, plan, schedule.steps)
-        self.cluster.connect()
-        keep_ray_data_statistics_here()
         shared = ray.put((corpus, plan)), ray.put(auxiliary), validation and ray.put(validation.corpus)
         job = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
@@ -146,6 +153,8 @@ class PretrainingSession:
                 note += f"  MI {metrics['mi/hmi']:.2f}" if "mi/hmi" in metrics else ""
                 advance(step, f"{note}  {metrics['speed/images_per_second']:.1f} images/s")
             case Preview():
+                from retlab.reports.preview import preview_png  # imports matplotlib
+
                 picture = preview_png(event, self.summary["synthetic"])
                 (self.folder / "preview.png").write_bytes(picture)
                 if tracking.takes_pictures(self.settings.tracking.pictures, self.summary["synthetic"]):
@@ -153,8 +162,8 @@ class PretrainingSession:
             case Embedded(step, features, weights) if self.validation:
                 metrics = self.validation.probe(features, weights)
                 tracked.log_metrics(metrics, step)
-                if MACRO_AUROC in metrics:
-                    say(f"Step {step}: validation AUROC {metrics[MACRO_AUROC]:.3f}")
+                if (auroc := metrics.get(self.validation.headline)) is not None:
+                    say(f"Step {step}: validation AUROC {auroc:.3f}")
             case Finished(progress, precision):
                 images = progress.timed_steps * self.settings.train.batch_size
                 self.summary["images_per_second"] = images / progress.timed_seconds

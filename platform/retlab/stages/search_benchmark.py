@@ -16,8 +16,9 @@ from retlab.config.search import Range
 from retlab.errors import UserError
 from retlab.search.dice import Masked, search_metrics
 from retlab.search.space import Space, load_space
-from retlab.stages.cluster import Cluster, environment
+from retlab.stages.cluster import Cluster
 from retlab.stages.filter_search import FilterSearch
+from retlab.stages.local_ray import environment
 from retlab.stages.prepare import open_data
 from retlab.stages.tune import tune
 from retlab.storage import Location
@@ -34,6 +35,12 @@ class SearchBenchmarkResult:
     def ratio(self) -> float:
         return self.trials_per_second / self.default_trials_per_second
 
+    def __str__(self) -> str:
+        speeds = (
+            f"{self.trials_per_second:.2f} trials/s, against {self.default_trials_per_second:.2f} on Tune's defaults"
+        )
+        return f"Filter search\n  {speeds}\n  ratio: {self.ratio:.1f}"
+
 
 def benchmark_search(sources: Sequence[Location], trials: int, overrides: Overrides) -> SearchBenchmarkResult:
     """retlab's time includes its tracking and report. The defaults run half of their `trials` before it."""
@@ -49,14 +56,7 @@ def benchmark_search(sources: Sequence[Location], trials: int, overrides: Overri
         tune("filter", sources, f"{scratch}/search", trials=ours, overrides=changes)
         seconds = time.perf_counter() - began
         default_seconds += _time_defaults(search, half, scratch)
-    result = SearchBenchmarkResult(ours / seconds, 2 * half / default_seconds)
-    print(
-        f"Filter search, {search.at_once} trials at once\n"
-        f"  Tune's defaults, {2 * half} trials: {result.default_trials_per_second:.2f} trials/s\n"
-        f"  retlab, {ours} trials: {result.trials_per_second:.2f} trials/s\n"
-        f"  ratio: {result.ratio:.1f}"
-    )
-    return result
+    return SearchBenchmarkResult(ours / seconds, 2 * half / default_seconds)
 
 
 def _time_defaults(search: FilterSearch, trials: int, scratch: str) -> float:

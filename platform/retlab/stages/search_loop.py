@@ -15,7 +15,7 @@ from ray.tune.search import Searcher
 
 from retlab.errors import RetlabError, first_line
 from retlab.search.journal import Report
-from retlab.stages.cluster import environment
+from retlab.stages.local_ray import environment
 from retlab.stages.search_progress import SearchProgress
 from retlab.storage import Location
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import cv2
 import numpy as np
 import pyarrow as pa
 import ray
 import ray.data
-import torch
 
 from retlab.pretraining.stream import Columns, ViewStages
 from retlab.stages.resources import TrainingPlan
@@ -25,7 +26,7 @@ SEGMENTS_AHEAD = 2
 
 def training_stream(
     stages: ViewStages, corpus_and_plan: Any, steps: range, rank: int, resources: TrainingPlan
-) -> Iterator[Columns]:
+) -> Generator[Columns, None, None]:
     """This worker's part of each pass of these steps. It spans epochs, so no epoch starts with a stall.
 
     It runs as short datasets, a few ahead of the trainer. One long dataset would be held back by the trainer, and
@@ -38,13 +39,18 @@ def training_stream(
     length = max(1, segment_bytes // step_bytes)
     plan = ray.get(corpus_and_plan)[1]
 
-    def compute(first_step: int) -> Any:
-        positions = np.arange(first_step * per_step, min(first_step + length, steps.stop) * per_step)
+    # The first is a quarter as long, so that training starts sooner.
+    starts = [*steps[:1], *steps[-(-length // 4) :: length], steps.stop]
+
+    def compute(first_step: int, end_step: int) -> Any:
+        positions = np.arange(first_step * per_step, end_step * per_step)
         epochs, photographs = plan.share(positions, rank, resources.workers)
         return _segment(stages, corpus_and_plan, epochs, photographs, resources).materialize()
 
-    with ThreadPoolExecutor(1) as background:
-        segments = (background.submit(compute, first) for first in steps[::length])
+    with contextlib.ExitStack() as end:
+        background = ThreadPoolExecutor(1)
+        end.callback(background.shutdown, cancel_futures=True)
+        segments = (background.submit(compute, *ends) for ends in itertools.pairwise(starts))
         ahead = deque(itertools.islice(segments, SEGMENTS_AHEAD))
         while ahead:
             segment = ahead.popleft().result()
@@ -52,11 +58,21 @@ def training_stream(
             yield from segment.iter_batches(batch_size=per_step // train.accumulation, prefetch_batches=2)
 
 
+def warm_up(resources: TrainingPlan) -> None:
+    """Have Ray's idle processes import the stream's code now, while the driver builds the model."""
+    for _ in range(resources.workers * resources.data_tasks + 1):
+        ray.remote(scheduling_strategy="DEFAULT")(_is_imported).remote()  # outside a trial's placement group
+
+
+def _is_imported() -> None:
+    """Ray imports this module to call it."""
+
+
 def _segment(
     stages: ViewStages, corpus_and_plan: Any, epochs: np.ndarray, photographs: np.ndarray, resources: TrainingPlan
 ) -> Any:
     def decode(block: Columns) -> Columns:
-        torch.set_num_threads(1)
+        cv2.setNumThreads(1)
         return stages.decode(ray.get(corpus_and_plan)[0], block["epoch"], block["photograph"])
 
     pool = ray.data.TaskPoolStrategy(size=resources.data_tasks)
@@ -66,7 +82,7 @@ def _segment(
         .map_batches(decode, compute=pool)
         .map_batches(stages.augment, compute=pool)
     )
-    if stages.settings.loss.hmi_weight:
+    if stages.scores_here:
         segment = segment.map_batches(stages.score, compute=pool)
     segment.context.execution_options.preserve_order = True
     return segment

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +13,9 @@ from retlab import distributed
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.stream import ViewStages
+from retlab.stages.line import Line
 from retlab.stages.resources import TrainingPlan
 from retlab.stages.stream import training_stream
-from retlab.stages.workers import Line
 from retlab.storage import Location
 
 
@@ -30,15 +31,12 @@ class TrainingJob:
 
     def __call__(self, device: torch.device, line: Line) -> None:
         stages, rank = ViewStages(self.schedule.settings, self.patch_size), distributed.rank()
-        train(
-            self.folder,
-            self.schedule,
-            stream_from=lambda step: training_stream(
-                stages, self.corpus_and_plan, range(step, self.schedule.steps), rank, self.resources
-            ),
-            auxiliary=ray.get(self.auxiliary),
-            validation=self.validation and ray.get(self.validation),
-            device=device,
-            send=line.send,
-            stop_asked=line.stop_asked,
-        )
+        with contextlib.ExitStack() as end:
+
+            def stream_from(step: int) -> Any:
+                steps = range(step, self.schedule.steps)
+                stream = training_stream(stages, self.corpus_and_plan, steps, rank, self.resources)
+                return end.enter_context(contextlib.closing(stream))  # so that its work ends before Ray does
+
+            auxiliary, validation = ray.get(self.auxiliary), self.validation and ray.get(self.validation)
+            train(self.folder, self.schedule, stream_from, auxiliary, validation, device, line.send, line.stop_asked)

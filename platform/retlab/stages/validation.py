@@ -29,6 +29,8 @@ MACRO_AUROC = "validation/macro_auroc"
 
 
 class Validation:
+    headline = MACRO_AUROC
+
     def __init__(self, datasets: Sequence[Dataset], settings: PretrainSettings, tasks: Sequence[str] = ()) -> None:
         changes = {
             "seed": settings.seed,

@@ -1,0 +1,1 @@
+"""Speed, as ratios to plain baselines within one run, and growth with the data."""
