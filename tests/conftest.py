@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,11 @@ from hypothesis import settings
 
 from support import PROJECT
 from support.clinic import labelled_dataset
+
+# Several processes share the cores, and OpenMP's idle threads would spin on them. Set before torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+gc.set_threshold(100_000)
 
 settings.register_profile("retlab", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("retlab")

@@ -290,7 +290,10 @@ def _walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterato
         if child.is_dir():
             yield from _walk(child.path, f"{prefix}{child.name}/", (*above, real))
         elif child.is_file():
-            status = child.stat()
+            try:
+                status = child.stat()
+            except FileNotFoundError:  # another job's, which has just been renamed
+                continue
             yield FileEntry(prefix + child.name, status.st_size, status.st_mtime_ns)
         elif child.is_symlink() and not os.path.exists(child.path):
             yield FileEntry(prefix + child.name, 0, 0)

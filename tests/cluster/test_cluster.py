@@ -15,7 +15,7 @@ from support.site import BUCKET, Site
 
 DATA = f"{BUCKET}/dataset"
 STEPS, SWITCH = 50, 20  # an epoch has 4 steps
-SETTINGS = [f"train.steps={STEPS}", "train.batch_size=16", "train.checkpoint_every=10", "loss.aux_weight=0.1"]
+SETTINGS = [f"train.steps={STEPS}", "train.batch_size=16", "train.checkpoint_every=10"]
 KILLS = ["worker", "node", "job"]
 
 
@@ -23,6 +23,8 @@ KILLS = ["worker", "node", "job"]
 def site(tmp_path_factory):
     with Site() as site, pytest.MonkeyPatch.context() as patch:
         site.start(tmp_path_factory.mktemp("site"))
+        trainer = site.folder / "project/platform/retlab/pretraining/trainer.py"
+        trainer.write_text(trainer.read_text().replace("optimizer/head_lr", "optimizer/edited"))
         for name, value in site.variables.items():
             patch.setenv(name, value)
         write_synthetic_photographs(Location.of(f"{BUCKET}/photos"), 96, size=64, held_out=True)
@@ -43,14 +45,26 @@ def prepared(site):
 
 
 @pytest.fixture(scope="module")
+def recovered(site, prepared):
+    """A run on both worker nodes, which loses one of them and MLflow at the switch to HighFreqMI."""
+    lost, back = (site.s3.trap(checkpoint("recovered", step), "checkpoints") for step in (SWITCH, 40))
+    job = pretrain(site, "recovered")
+    job.reach(lost)
+    (_, node), (_, other) = site.training_workers()
+    assert node is not other
+    site.mlflow.close()
+    kill_family(node)
+    site.add_worker_node()
+    lost.released.set()
+    job.reach(back)
+    site.mlflow.open()
+    back.released.set()
+    return Location.of(f"{BUCKET}/recovered"), job.output()
+
+
+@pytest.fixture(scope="module")
 def undisturbed(site, prepared):
-    trap = site.s3.trap(checkpoint("undisturbed", 10))
-    job = pretrain(site, "undisturbed")
-    job.reach(trap)
-    nodes = [node for _, node in site.training_workers()]
-    trap.released.set()
-    job.output()
-    assert sorted(map(site.nodes.index, nodes)) == [1, 2]
+    pretrain(site, "undisturbed").output()
     return Location.of(f"{BUCKET}/undisturbed")
 
 
@@ -80,13 +94,25 @@ def test_a_killed_prepare_goes_on_from_its_shards(prepared):
     assert "Prepared 96 photographs" in prepared
 
 
-@pytest.mark.parametrize("turn", [0, *(pytest.param(turn, marks=pytest.mark.exhaustive) for turn in (1, 2))])
+def test_the_workers_run_the_uploaded_package_and_not_the_installed_one(recovered):
+    assert "optimizer/edited" in (recovered[0] / "summary.json").read_json()["last_metrics"]
+
+
+def test_a_run_outlives_a_node_and_mlflow_gets_each_step_once(recovered):
+    assert f"Resuming after step {SWITCH}" in recovered[1]
+    assert "is down" in recovered[1]
+    status, losses = tracked("recovered")
+    assert (status, [step for step, _ in losses]) == ("FINISHED", list(range(1, STEPS + 1)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("turn", range(3))
 def test_kills_and_an_mlflow_outage_change_neither_the_weights_nor_the_curves(site, undisturbed, turn):
     name = f"disturbed{turn}"
     moments = {
         "mid-epoch": site.s3.trap(checkpoint(name, 10), "checkpoints"),
         "at the switch": site.s3.trap(checkpoint(name, SWITCH), "checkpoints"),
-        "in a write": site.s3.trap(checkpoint(name, 40), further_bytes=100_000),
+        "in a write": site.s3.trap(checkpoint(name, 40), further_bytes=100_000, cut=True),
     }
     jobs = [pretrain(site, name)]
     for (moment, trap), victim in zip(moments.items(), KILLS[turn:] + KILLS[:turn], strict=True):
@@ -147,16 +173,16 @@ def test_a_run_outlasts_a_rival_a_stop_a_dead_store_and_a_damaged_checkpoint(sit
     assert tracked("troubled") == tracked("undisturbed")
 
 
-def test_evaluate_and_tune_finish(site, undisturbed):
+def test_evaluate_and_tune_finish(site, recovered):
     space = Location.of(f"{BUCKET}/space.yaml")
     space.write_text(
         "search: {recipe: demo}\nset: {train: {steps: 4, batch_size: 16}}\ngrid: {loss.hmi_weight: [0, 1]}"
     )
     search = site.submit("tune", space, "--data", DATA, "--out", f"{BUCKET}/search")
-    evaluation = site.submit("evaluate", "--encoder", undisturbed, "--data", DATA, "--out", f"{BUCKET}/evaluation")
+    evaluation = site.submit("evaluate", "--encoder", recovered[0], "--data", DATA, "--out", f"{BUCKET}/evaluation")
     assert "2 trials: 2 finished" in search.output()
     evaluation.output()
-    assert b"undisturbed,probe" in Location.of(f"{BUCKET}/evaluation/results.csv").read_bytes()
+    assert b"recovered,probe" in Location.of(f"{BUCKET}/evaluation/results.csv").read_bytes()
     for name, children in (("search", 2), ("evaluation", 1)):
         summary = Location.of(f"{BUCKET}/{name}/summary.json").read_json()
         assert len(tracking.Tracker("retlab").children(summary["mlflow_run_id"])) == children
@@ -184,7 +210,7 @@ def test_a_folder_on_one_nodes_own_disk_is_refused_with_the_remedy(site, prepare
     assert not (site.folder / "node0/run").exists()
 
 
-def test_no_credential_is_stored_logged_or_tracked(site, undisturbed):
+def test_no_credential_is_stored_logged_or_tracked(site, recovered):
     bucket = Location.of(BUCKET)
     files = [bucket / entry.path for entry in bucket.files()]
     local = [

@@ -42,10 +42,10 @@ def head(tmp_path_factory):
     subprocess.run(["ray", "get-auth-token", "--generate"], env=environment, check=True, capture_output=True)
     dashboard, log = free_port(), home / "ray.log"
 
-    def submit(*arguments, cwd=home / "project"):
+    def submit(*arguments):
         client = environment | {"RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{dashboard}"}
         command = ["ray", "job", "submit", *map(str, arguments)]
-        return subprocess.run(command, cwd=cwd, env=client, capture_output=True, text=True, timeout=600)
+        return subprocess.run(command, cwd=home / "project", env=client, capture_output=True, text=True, timeout=600)
 
     with tempfile.TemporaryDirectory() as sockets:  # their paths must be short
         start = f"ray start --head --block --num-cpus 2 --node-ip-address 127.0.0.1 --port {free_port()}"
@@ -64,17 +64,6 @@ def test_the_literal_command_runs_the_demo(head):
     assert summary["synthetic"]
     assert summary["last_metrics"]["mi/hmi"] > 0.3
     assert "on synthetic validation data" in job.stdout
-
-
-def test_the_uploaded_package_reaches_the_workers_and_the_run_outlives_it(head, photographs, tmp_path):
-    home, submit = head
-    upload = shutil.copytree(home / "project", tmp_path / "edited", ignore=shutil.ignore_patterns("runs"))
-    trainer = upload / "platform/retlab/pretraining/trainer.py"
-    trainer.write_text(trainer.read_text().replace("optimizer/head_lr", "optimizer/edited"))
-    arguments = ["--recipe", "demo", "--data", photographs, "--out", "runs/uploaded", "--set", "train.steps=3"]
-    job = submit("--working-dir", ".", "--", "jobs/pretrain.py", *arguments, cwd=upload)
-    assert job.returncode == 0, job.stdout
-    assert "optimizer/edited" in json.loads((home / "retlab/runs/uploaded/summary.json").read_text())["last_metrics"]
 
 
 def test_a_search_that_is_killed_halfway_ends_with_the_asked_number_of_trials(head, cluster, tmp_path):

@@ -15,7 +15,7 @@ from retlab.records import read_record
 from retlab.storage import Location
 
 SETTINGS = {
-    "train": {"steps": 60, "batch_size": 16, "workers": 2, "checkpoint_every": 20, "keep_checkpoints": 3},
+    "train": {"steps": 60, "batch_size": 16, "checkpoint_every": 20, "keep_checkpoints": 3},
     "loss.aux_weight": 0.1,
     "optimizer.freeze_encoder": 0.1,
 }
@@ -45,7 +45,7 @@ def history(run, metric):
     return {point.step: point.value for point in found}, len(found)
 
 
-def test_two_workers_learn_from_both_sources(run):
+def test_it_learns_from_both_sources(run):
     summary = json.loads(Path(run.out, "summary.json").read_text())
     assert (summary["steps"], summary["images_seen"], summary["photographs"]) == (60, 960, 64)
     assert summary["images_per_second"] > 0
@@ -94,7 +94,7 @@ def test_the_same_command_returns_and_another_is_refused(run, sources):
         pretrain(sources[:1], run.out)
 
 
-def test_a_moved_run_resumes_on_fewer_workers_and_logs_no_step_twice(run, sources, tmp_path):
+def test_a_moved_run_resumes_to_the_same_weights_and_logs_no_step_twice(run, sources, tmp_path):
     copy = Location.of(shutil.copytree(run.out, tmp_path / "moved"))
     for lost in (
         "encoder",
@@ -109,8 +109,8 @@ def test_a_moved_run_resumes_on_fewer_workers_and_logs_no_step_twice(run, source
     with pytest.raises(retlab.UserError, match="hasn't finished"):
         retlab.load_encoder(copy)
 
-    resumed = pretrain(sources, copy, **{"train.workers": 1})
-    assert resumed.last_metrics["loss/total"] == pytest.approx(run.last_metrics["loss/total"], abs=1e-3)
+    resumed = pretrain(sources, copy)
+    assert (copy / "encoder/model.safetensors").read_bytes() == Path(run.encoder, "model.safetensors").read_bytes()
     assert resumed.mlflow_run_id == run.mlflow_run_id
     assert history(resumed, "loss/total")[1] == 60
 

@@ -12,6 +12,7 @@ from support import free_port
 class Trap:
     marks: list  # requests hold these, one after the other
     further_bytes: int  # the last one's connection then carries these, and stalls
+    cut: bool = False  # what it holds back is then dropped, as a dead machine's would be
     sprung: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
 
@@ -22,9 +23,9 @@ class Relay:
         self.traps, self._sockets = [], set()
         self.open()
 
-    def trap(self, *marks, further_bytes=0):
+    def trap(self, *marks, further_bytes=0, cut=False):
         """Traps spring in the order in which they were set."""
-        self.traps.append(Trap([mark.encode() for mark in marks], further_bytes))
+        self.traps.append(Trap([mark.encode() for mark in marks], further_bytes, cut))
         return self.traps[-1]
 
     def open(self):
@@ -57,6 +58,8 @@ class Relay:
                 if trap and (left := trap.further_bytes - len(chunk)) < 0:
                     trap.sprung.set()
                     trap.released.wait()
+                    if trap.cut:
+                        break
                     trap = None
                 elif trap:
                     trap.further_bytes = left

@@ -79,8 +79,10 @@ def retmae_row(name: str, settings: PretrainSettings, datasets: list[Dataset], t
     ]
     if settings.train.precision == "auto" and precision == "float32":
         notes.append("The target is for bfloat16, which this CPU lacks. Both sides ran in float32.")
-    title = f"RetMAE, {name}, batch {settings.train.batch_size}, {precision} on {device.type}, end to end"
-    return BenchmarkResult(title, "a plain eager float32 step", speed, plain, "images", target, notes, precision)
+    title = f"RetMAE, {name}, batch {settings.train.batch_size}, {precision} on {summary['device']}, end to end"
+    return BenchmarkResult(
+        title, f"a plain eager float32 step on {device.type}", speed, plain, "images", target, notes, precision
+    )
 
 
 def mae_row(settings: PretrainSettings, datasets: list[Dataset], retmae: Row | None) -> Row:
@@ -95,8 +97,8 @@ def mae_row(settings: PretrainSettings, datasets: list[Dataset], retmae: Row | N
         theirs, summary, _ = _around_the_command(step, settings, datasets)
     speed = summary["images_per_second"]
     notes = [f"A RetMAE step takes {speed / retmae.ours_per_second:.2f} times as long"] if retmae else []
-    title = f"Plain MAE, batch {settings.train.batch_size}, {summary['precision']} on {device.type}, end to end"
-    return Row(title, "transformers' ViTMAE with a DataLoader", speed, theirs, "images", 1.3, notes)
+    title = f"Plain MAE, batch {settings.train.batch_size}, {summary['precision']} on {summary['device']}, end to end"
+    return Row(title, f"transformers' ViTMAE with a DataLoader, on {device.type}", speed, theirs, "images", 1.3, notes)
 
 
 def time_to_first_step(settings: PretrainSettings, datasets: list[Dataset]) -> str:

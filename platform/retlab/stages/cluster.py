@@ -107,8 +107,7 @@ def _join(address: str) -> None:
     # Workers get this very package, not whichever version their node has installed.
     package = {"py_modules": [str(Path(retlab.__file__).parent)], "excludes": ["__pycache__"]}
     try:
-        # Ray's core would print false alarms, such as one for each actor that may restart. Real faults are raised.
-        with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1", "RAY_BACKEND_LOG_LEVEL": "fatal"}):
+        with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
             ray.init(address, runtime_env=package, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(

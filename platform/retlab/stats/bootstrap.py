@@ -12,6 +12,7 @@ from scipy.special import ndtr, ndtri, stdtr
 Floats = NDArray[np.float64]
 
 COUNTS_PER_CHUNK = 2**22
+COUNTS_IN_CACHE, LEAST_DRAWS = 2**17, 128  # a chunk is worked on in parts, unless they would be too narrow to pay
 MAX_JACKKNIFE_BLOCKS = 200  # with more patients, the jackknife leaves out blocks of them
 CONFIDENCE = 0.95
 
@@ -90,9 +91,11 @@ def _counts(units: int, blocks: int, draws: int, seed: int) -> Iterator[Floats]:
     for first in range(-1, blocks, width):
         yield (block_of[:, None] != np.arange(first, min(first + width, blocks))).astype(np.float64)
     for first in range(0, draws, width):
-        size = min(width, draws - first)
-        cells = random.integers(units, size=(units, size)) * size + np.arange(size)
-        yield np.bincount(cells.ravel(), minlength=units * size).reshape(units, size).astype(np.float64)
+        drawn = random.integers(units, size=(units, min(width, draws - first)))
+        for part in np.array_split(drawn, max(1, min(drawn.size // COUNTS_IN_CACHE, width // LEAST_DRAWS)), axis=1):
+            size = part.shape[1]
+            cells = part * size + np.arange(size)
+            yield np.bincount(cells.ravel(), minlength=units * size).reshape(units, size).astype(np.float64)
 
 
 def _weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:

@@ -131,18 +131,20 @@ def _macro(parts: list[Metrics], names: tuple[str, ...], weights: Weights) -> Me
 
 
 def _ranking(positive: Flags, scores: Floats, weights: Weights) -> Metrics:
-    """Sorted once: each negative falls between two of the positives' scores (an even bin) or on one (an odd bin)."""
-    levels, level_of = np.unique(scores[positive], return_inverse=True)
-    bins = np.searchsorted(levels, scores[~positive], "left") + np.searchsorted(levels, scores[~positive], "right")
-    hits = weights.of(positive).tally(level_of, len(levels))
-    negatives = weights.of(~positive).tally(bins, 2 * len(levels) + 1)
-    running = negatives.cumsum(0)
-    below, all_negatives, all_hits = running[:-1:2], running[-1], hits.sum(0)
-    found = hits[::-1].cumsum(0)[::-1]
-    precision = found / np.maximum(found + all_negatives - below, 1)
+    """Sorted once: the levels are the positives' scores, from the highest, and each negative lies under some."""
+    levels, level_of = np.unique(-scores[positive], return_inverse=True)
+    above, at_or_above = (np.searchsorted(levels, -scores[~positive], side) for side in ("left", "right"))
+    hits = weights.of(positive).tally(level_of, len(levels))  # [levels, B]
+    false_alarms = weights.of(~positive).tally(above, len(levels) + 1).cumsum(0)  # with a threshold at each level
+    found = hits.cumsum(0)
+    all_hits, all_negatives = found[-1], false_alarms[-1]
+    misordered = np.einsum("lb,lb->b", hits, false_alarms[:-1])
+    if (tied := at_or_above > above).any():  # each counts half
+        misordered -= np.einsum("lb,lb->b", hits, weights.of(~positive).of(tied).tally(above[tied], len(levels))) / 2
+    precision = found / np.maximum(found + false_alarms[:-1], 1)
     return {
-        "auroc": ratio((hits * (below + negatives[1::2] / 2)).sum(0), all_hits * all_negatives),
-        "auprc": ratio((hits * precision).sum(0), all_hits * (all_negatives > 0)),  # average precision
+        "auroc": ratio(all_hits * all_negatives - misordered, all_hits * all_negatives),
+        "auprc": ratio(np.einsum("lb,lb->b", hits, precision), all_hits * (all_negatives > 0)),  # average precision
     }
 
 
