@@ -33,7 +33,7 @@ from retlab.stages.resources import TrainingPlan, plan_training
 from retlab.storage import PathLike
 
 PLAIN_MAE = {"loss.hmi_weight": 0, "loss.aux_weight": 0}
-PEAK_SIDES = {"cpu": (1024, 2048), "cuda": (8192,)}
+PEAK_SIDES = {"cpu": (1536,), "cuda": (8192,)}
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,7 @@ def _model_and_batch(settings: PretrainSettings, device: torch.device) -> tuple[
 def _matrix_peak(device: torch.device, dtype: torch.dtype) -> float:
     """The best FLOP/s of several square products."""
     squares = [torch.randn(side, side, device=device, dtype=dtype) for side in PEAK_SIDES[device.type]]
-    return max(2 * len(one) ** 3 / seconds_of(lambda one=one: one @ one) for one in squares * 10)  # type: ignore[misc]
+    return max(2 * len(one) ** 3 / seconds_of(lambda one=one: one @ one) for one in squares * 40)  # type: ignore[misc]
 
 
 def _steps(settings: PretrainSettings) -> int:

@@ -21,6 +21,7 @@ from retlab.data.corpus import Corpus
 from retlab.data.photographs import ImageLike, as_rgb_image, decode_stored
 from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
+from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.origin import Origin
 from retlab.encoders.precision import autocast
 from retlab.encoders.preprocessing import Preprocessing
@@ -69,7 +70,7 @@ class Encoder:
     @torch.inference_mode()
     def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
         """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
-        with autocast(self.device, dtype):
+        with autocast(self.device, dtype), fastest_attention(self.model, self.device, dtype):
             features = self._features(self.normalise(torch.tensor(pixels, device=self.device)))
         if not isinstance(features, Tensor) or features.ndim != 2:
             raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")

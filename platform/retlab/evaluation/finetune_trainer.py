@@ -20,6 +20,7 @@ from retlab.data.augment import Augmentation
 from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.layers import layers_from_output
 from retlab.encoders.precision import autocast, choose_dtype
 from retlab.encoders.weights import Tensors, read_with_notes, under, write_with_notes
@@ -77,7 +78,7 @@ class Trainer:
             done = (number - 1 + (step + 0.5) / len(batches)) / self.options.epochs
             for group in self.optimizer.param_groups:
                 group["lr"] = group["peak"] * min(done / WARMUP, (1 + math.cos(math.pi * done)) / 2)
-            with autocast(self.device, self.dtype):
+            with autocast(self.device, self.dtype), fastest_attention(self.network, self.device, self.dtype):
                 logits = self.wrapped(self.encoder.normalise(torch.tensor(pixels, device=self.device)))
             targets, weights = (
                 torch.tensor(v[rows]).float().to(self.device) for v in (job.question.targets, self.weights)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from retlab.distributed import mean_in_rank_order, mean_over_workers, world_size
+from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.layers import layers_from_output
 from retlab.encoders.precision import autocast, choose_dtype
 from retlab.pretraining.model import Batch, RetMAE
@@ -92,7 +93,7 @@ class Trainer:
         for number, batch in enumerate(passes, 1):
             defer_exchange = isinstance(model, DistributedDataParallel) and number < len(passes)
             with model.no_sync() if defer_exchange else contextlib.nullcontext():  # type: ignore[operator]
-                with autocast(self.device, self.dtype):
+                with autocast(self.device, self.dtype), fastest_attention(self.model, self.device, self.dtype):
                     terms = model(batch)
                 self.scaler.scale(terms["loss/total"] / len(passes)).backward()
             metrics = {name: metrics.get(name, 0) + value.detach() / len(passes) for name, value in terms.items()}

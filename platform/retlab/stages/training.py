@@ -10,6 +10,7 @@ import ray
 import torch
 
 from retlab import distributed
+from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.stream import ViewStages
@@ -31,7 +32,7 @@ class TrainingJob:
 
     def __call__(self, device: torch.device, line: Line) -> None:
         stages, rank = ViewStages(self.schedule.settings, self.patch_size), distributed.rank()
-        with contextlib.ExitStack() as end:
+        with keeping_freed_memory(device), contextlib.ExitStack() as end:
 
             def stream_from(step: int) -> Any:
                 steps = range(step, self.schedule.steps)
