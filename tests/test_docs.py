@@ -4,6 +4,7 @@ import json
 import re
 
 from retlab.config.evaluation import AnalyzeSettings, EvaluateSettings, PredictSettings
+from retlab.config.replication import StudySettings
 from retlab.config.search import SearchSettings
 from retlab.config.settings import PretrainSettings, Section
 from support import PROJECT
@@ -28,6 +29,7 @@ def current_page():
     own = (row for row in rows(AnalyzeSettings) if row.startswith("| `analysis."))
     tables += [f"## analyze\n\n{header}{''.join(own)}", f"## predict\n\n{header}{''.join(rows(PredictSettings))}"]
     tables.append(f"## tune\n\n{header}{''.join(rows(SearchSettings, 'search.'))}")
+    tables.append(f"## replicate\n\n{header}{''.join(rows(StudySettings, 'study.'))}")
     return PAGE.read_text().split("## pretrain\n")[0] + "\n".join(tables)
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from retlab.stages.predict import predict as predict
     from retlab.stages.prepare import prepare as prepare
     from retlab.stages.pretrain import pretrain as pretrain
+    from retlab.stages.replicate import replicate as replicate
     from retlab.stages.tune import tune as tune
     from retlab.tracking import ui as ui
 
@@ -46,6 +47,7 @@ _HOMES = {
     "predict": "stages.predict",
     "prepare": "stages.prepare",
     "pretrain": "stages.pretrain",
+    "replicate": "stages.replicate",
     "token_scores": "frequency.scores",
     "tune": "stages.tune",
     "ui": "tracking",

@@ -72,8 +72,8 @@ def pretrain(
         list[str] | None,
         typer.Option(
             metavar="NAME|FILE",
-            help="demo, small, base, paper, paper-aux, mae or a YAML file. Default: small with --data, else demo. "
-            "Repeat it to layer a file over a recipe.",
+            help="demo, small, base, careful, paper, paper-aux, mae or a YAML file. Default: small with --data, else "
+            "demo. Repeat it to layer a file over a recipe.",
         ),
     ] = None,
     data: Data = None,
@@ -197,6 +197,22 @@ def tune(
             overrides=overrides,
         )
     )
+
+
+@app.command()
+def replicate(
+    data: Annotated[str, typer.Argument(help="A folder with a folder for each public data set: idrid, odir ...")],
+    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    part: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="data, study or tables. Default: all. Repeats.")
+    ] = None,
+    encoder: Annotated[
+        list[str] | None, typer.Option(metavar="NAME[@PATH]", help="A published encoder for the tables. Repeats.")
+    ] = None,
+    overrides: Set = None,
+) -> None:
+    """Repeat retlab's study, and fill the papers' tables. The same command again resumes it."""
+    _show(retlab.replicate(data, out, part=part or (), encoder=encoder or (), overrides=overrides))
 
 
 @app.command()

@@ -18,6 +18,7 @@ SETTINGS = {
     "train": {"steps": 60, "batch_size": 16, "checkpoint_every": 20, "keep_checkpoints": 3},
     "loss.aux_weight": 0.1,
     "optimizer.freeze_encoder": 0.1,
+    "export.other_blends": 0.5,
 }
 
 
@@ -38,6 +39,10 @@ def run(sources, tmp_path_factory):
 
 def pretrain(sources, out, **changes):
     return retlab.pretrain("demo", sources, out, eval=sources[0], overrides=SETTINGS | changes)
+
+
+def last_weights(run):
+    return Path(run, "last" if Path(run, "last").is_dir() else "encoder", "model.safetensors").read_bytes()
 
 
 def history(run, metric):
@@ -66,15 +71,34 @@ def test_eval_probes_the_start_and_the_checkpoints_and_ends_with_a_verdict(run):
     curve, report = history(run, "validation/macro_auroc")[0], Path(run.validation["report"])
     summary = json.loads(report.with_name("summary.json").read_text())
     assert list(curve) == [0, 20, 40, 60]
-    assert [row["value"] for row in summary["leaderboard"]] == pytest.approx([curve[0], curve[60]])
+    scores = {f"step-{step}": curve[step] for step in (60, 40, 20)}
+    scores["step-60-blend-0.5"] = history(run, "blend_0.5/validation/macro_auroc")[0][60]
+    assert run.validation["scores"] == scores | {"start": curve[0]}
+    assert scores[run.validation["exported"]] == max(scores.values())
+    assert [row["value"] for row in summary["leaderboard"]] == pytest.approx([curve[0], max(scores.values())])
+    assert Path(run.out, "last").is_dir() == (run.validation["exported"] != "step-60")
+    assert not Path(run.out, "candidates").exists()
     assert "synthetic validation data" in run.validation["answer"]
     assert "The pre-training of 'pre-trained' saw" in summary["warnings"][0]
-    assert "GOT WORSE on dr" in str(replace(run, validation=run.validation | {"verdict": "worse", "worse_on": ["dr"]}))
 
     tracker = tracking.Tracker("retlab")
     children = [tracker.client.get_run(child).data for child in tracker.children(summary["mlflow_run_id"]).values()]
     links = {child.params["encoder"]: child.params["pretraining_run"] for child in children}
     assert links == {"start": "", "pre-trained": run.mlflow_run_id}
+
+
+@pytest.mark.parametrize(
+    ("found", "said", "recommended"),
+    [
+        ({"verdict": "worse", "worse_on": ["dr"], "beats_start": True}, "GOT WORSE on dr", "start"),
+        ({"verdict": "unclear", "beats_start": False}, "No checkpoint beats the start", "start"),
+        ({"verdict": "better", "beats_start": True}, "got better", "encoder"),
+    ],
+)
+def test_the_start_is_recommended_unless_it_was_beaten(run, found, said, recommended):
+    text = str(replace(run, validation=run.validation | found))
+    assert said in text
+    assert f"Recommended: {run.out}/{recommended}" in text
 
 
 def test_plain_timm_gives_retlabs_features(run, photographs):
@@ -98,6 +122,7 @@ def test_a_moved_run_resumes_to_the_same_weights_and_logs_no_step_twice(run, sou
     copy = Location.of(shutil.copytree(run.out, tmp_path / "moved"))
     for lost in (
         "encoder",
+        "last",
         "evaluation",
         "summary.json",
         *(f"checkpoints/step-{step:09d}.safetensors" for step in (40, 60)),
@@ -110,7 +135,7 @@ def test_a_moved_run_resumes_to_the_same_weights_and_logs_no_step_twice(run, sou
         retlab.load_encoder(copy)
 
     resumed = pretrain(sources, copy)
-    assert (copy / "encoder/model.safetensors").read_bytes() == Path(run.encoder, "model.safetensors").read_bytes()
+    assert last_weights(copy.uri) == last_weights(run.out)
     assert resumed.mlflow_run_id == run.mlflow_run_id
     assert history(resumed, "loss/total")[1] == 60
 

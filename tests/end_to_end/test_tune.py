@@ -12,7 +12,7 @@ from retlab.data.selection import select_for_pretraining
 from retlab.storage import Location
 
 SPACE = """
-search: {recipe: demo}
+search: {recipe: demo, score_on: cross-validation}
 set: {train: {steps: 6, batch_size: 16, cpus_per_worker: 1}}
 rows:
   - {optimizer.lr: 1.0e+20}

@@ -52,6 +52,15 @@ def test_scoring_on_validation_leaves_the_test_rows_out():
     assert len(usual.val) == 16
 
 
+@given(KINDS, st.integers(0, 999))
+def test_cross_validation_scores_every_other_photograph_once_and_no_test_patient(kind, seed):
+    random, parts = np.random.default_rng(seed), ["train"] * 80 + ["val"] * 20 + ["test"] * 20
+    targets, units = labels(kind, random), np.append(np.arange(119) // 2, 0)  # the first patient is tested too
+    folds = make_splits(kind, targets, parts, units, SplitSettings(score_on="cross-validation"), seed).folds
+    assert sorted(np.concatenate([fold.test for fold in folds])) == list(range(2, 100))
+    assert all(share_no_unit(units, fold.train, fold.val, fold.test, np.arange(100, 120)) for fold in folds)
+
+
 def test_too_few_patients_or_one_class_is_explained():
     with pytest.raises(CannotSplit, match="3 labelled patients"):
         make_splits("binary", np.arange(6)[:, None] % 2.0, [None] * 6, np.arange(6) // 2, SplitSettings(), 0)

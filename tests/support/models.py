@@ -22,6 +22,7 @@ TINY = {
     "train.batch_size": 8,
     "train.precision": "float32",
 }
+REGRESSIONS = {"loss.aux_form": "regression", "loss.patch_weight": 0.05}
 
 
 def tiny_vit(size=48, **arguments):
@@ -58,17 +59,18 @@ def share_of(batch, part, parts):
 
 
 def gradients_in_each_phase(rank, workers):
-    """For each bound: frozen, thawed, and with HighFreqMI, in two passes a step."""
+    """For each bound, and for the regressions: frozen, thawed, and with HighFreqMI, in two passes a step."""
     found = {}
-    for bound in ("donsker-varadhan", "infonce"):
-        changes = {"loss.bound": bound, "optimizer.freeze_encoder": 0.25, "loss.hmi_start": 0.5, "loss.hmi_weight": 1}
-        trainer = build_trainer(changes, steps=4)
+    phases = {"optimizer.freeze_encoder": 0.25, "loss.hmi_start": 0.5, "loss.hmi_weight": 1}
+    kinds = {bound: {"loss.bound": bound} for bound in ("donsker-varadhan", "infonce")} | {"regression": REGRESSIONS}
+    for kind, changes in kinds.items():
+        trainer = build_trainer(phases | changes, steps=4)
         for step in range(4):
             passes = [share_of(random_batch(2 * step + number), rank, workers) for number in range(2)]
             trainer.compute_gradients(step, passes)
             for name, parameter in trainer.model.named_parameters():
                 if parameter.grad is not None:
-                    found[f"{bound} {step} {name}"] = parameter.grad.clone()
+                    found[f"{kind} {step} {name}"] = parameter.grad.clone()
     return found
 
 

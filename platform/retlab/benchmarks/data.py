@@ -20,6 +20,7 @@ from retlab.config.settings import PrepareSettings, PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.encoders.encoder import BATCH_SIZES
+from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.frequency.scores import token_scores
@@ -30,12 +31,15 @@ from retlab.stages.local_ray import environment, local_capacity
 from retlab.stages.resources import DATA_TASKS_PER_GPU
 from retlab.storage import Location
 
-BATCH = 32
+BATCH, CPU = 32, torch.device("cpu")
 PREPARED_FILES, PLAIN_FILES = 4000, 100
 
 
 class StreamStages:
-    """One batch at each stage of the training stream, timed on one thread, as in a Ray Data task."""
+    """One batch at each stage of the training stream, timed on one thread, as in a Ray Data task.
+
+    Freed memory is kept, or page faults would more than halve the baselines' speed.
+    """
 
     def __init__(self, settings: PretrainSettings, dataset: Dataset) -> None:
         self.settings, self.corpus = settings, Corpus.of([dataset])
@@ -46,7 +50,7 @@ class StreamStages:
 
     def scores_row(self) -> Row:
         arguments = self.augmented["image"], self.stages.patch_size, self.settings.frequency
-        with threads(1):
+        with threads(1), keeping_freed_memory(CPU):
             ours, theirs = in_turns(
                 lambda: token_scores(*arguments), lambda: kornia_token_scores(*arguments), rounds=15
             )
@@ -56,7 +60,7 @@ class StreamStages:
 
     def augmentation_row(self) -> Row:
         stock = kornia_augmentation(self.settings.model.image_size, self.settings.augment)
-        with threads(1):
+        with threads(1), keeping_freed_memory(CPU):
             ours, theirs = in_turns(self._augment, lambda: stock(self.decoded["image"]), rounds=15)
         return Row(
             "Augmentation, on one core", "kornia's AugmentationSequential", BATCH / ours, BATCH / theirs, "images", 3

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -23,18 +23,11 @@ from retlab.config.settings import (
     PrepareSettings,
     Section,
     Seed,
+    Several,
     TrackingSettings,
 )
 
-Item = TypeVar("Item")
-
-
-def _as_list(value: Any) -> Any:
-    """Takes `0.1` and `0.1,0.2` as well as `[0.1, 0.2]`."""
-    return value if isinstance(value, list | tuple) else [part.strip() for part in str(value).split(",")]
-
-
-Several = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
+ScoredPart = Literal["test", "validation", "cross-validation"]
 
 
 class FeatureSettings(Section):
@@ -60,8 +53,8 @@ class SplitSettings(Section):
     """Folds, where there is no official test split."""
     validation: Annotated[float, Field(ge=0.05, le=0.5)] = 0.2
     """Share of training that is held out, where there is no official validation split. Rounded to 1/n."""
-    score_on: Literal["test", "validation"] = "test"
-    """`validation` leaves the test photographs unread, for choosing among settings."""
+    score_on: ScoredPart = "test"
+    """For choosing among settings, `validation` and `cross-validation` leave the test photographs unread."""
 
 
 class ProbeSettings(Section):

@@ -6,8 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from retlab.config.evaluation import Several
-from retlab.config.settings import OpenFraction, Section, Seed
+from retlab.config.settings import LATER, OpenFraction, Section, Seed, Several
 
 Choices = Annotated[list[Any], Field(min_length=1)]
 
@@ -23,6 +22,8 @@ class SearchSettings(Section):
     """Each candidate is pre-trained once with each. Unset, the recipe's seed."""
     tasks: Several[str] = ()
     """The tasks or rules whose mean AUROC ranks a trial. Unset, all."""
+    score_on: Annotated[Literal["validation", "cross-validation"], LATER] = "validation"
+    """`cross-validation` scores every training and validation photograph, so that ranks are less noisy."""
     early_stopping: bool = False
     """Stop a trial that is below the median of the others halfway through its HighFreqMI phase."""
     concurrency: PositiveInt = 8

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -27,6 +28,16 @@ Bound = Literal["donsker-varadhan", "infonce"]
 OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes"}
 OPERATION |= {"max_failures", "max_bad_steps", "views_on_device", "compile"}
 URI_WITH_CREDENTIALS = re.compile(r"://[^/\s]*@|://[^/\s]*:\D\S*@|://\S*\?\S*=")
+LATER = "added after a release"  # marks a setting that older folders lack, and whose default changes nothing
+Item = TypeVar("Item")
+
+
+def _as_list(value: Any) -> Any:
+    """Takes `0.1` and `0.1,0.2` as well as `[0.1, 0.2]`."""
+    return value if isinstance(value, list | tuple) else [part.strip() for part in str(value).split(",")]
+
+
+Several = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
 
 
 class Section(BaseModel):
@@ -38,6 +49,20 @@ class Section(BaseModel):
         if isinstance(value, str) and URI_WITH_CREDENTIALS.search(value):
             raise ValueError("settings are saved and tracked, so a URI in one can't hold credentials or options")
         return value
+
+    def recorded(self, exclude: Any = None) -> dict[str, Any]:
+        """As a folder's record holds them. `LATER` settings are left out at their defaults, so older records match."""
+        tree = self.model_dump(mode="json", exclude=exclude)
+        self._drop_later_defaults(tree)
+        return tree
+
+    def _drop_later_defaults(self, tree: dict[str, Any]) -> None:
+        for name, field in type(self).model_fields.items():
+            value = getattr(self, name)
+            if LATER in field.metadata and value == field.default:
+                tree.pop(name, None)
+            elif isinstance(value, Section) and name in tree:
+                value._drop_later_defaults(tree[name])
 
 
 class PrepareSettings(Section):
@@ -121,6 +146,12 @@ class LossSettings(Section):
     """Weight of the auxiliary term."""
     aux_encoder: str = "start"
     """The frozen encoder of that term. `start` is the starting encoder."""
+    aux_image_size: Annotated[PositiveInt | None, LATER] = None
+    """The size at which that encoder sees the photograph. Unset, its own, or `model.image_size` for `start`."""
+    aux_form: Annotated[Literal["mine", "regression"], LATER] = "mine"
+    """`mine` is the paper's critic. `regression` predicts that encoder's features by least squares."""
+    patch_weight: Annotated[NonNegativeFloat, LATER] = 0
+    """Weight of predicting the starting encoder's patch tokens, of the whole view. It doubles a step's work."""
     bound: Bound = "donsker-varadhan"
     """The bound on mutual information: `donsker-varadhan` (equation 3) or `infonce` (per row)."""
     normalise_targets: bool = True
@@ -159,6 +190,8 @@ class TrainSettings(Section):
     """Also train on photographs of the validation and test splits."""
     data_fraction: Annotated[float, Field(gt=0, le=1)] = 1
     """Train on this random share of the photographs. With one seed, a larger share only adds to a smaller one."""
+    oversampling: Annotated[int, Field(ge=1, le=4), LATER] = 1
+    """Cut each view from the photograph at this many times `model.image_size`, so that small crops stay sharp."""
     batch_size: PositiveInt = 768
     """Photographs per step, over all workers."""
     accumulation: PositiveInt = 1
@@ -187,6 +220,15 @@ class TrainSettings(Section):
     """The run stops after this many steps in a row that aren't finite."""
 
 
+class ExportSettings(Section):
+    ema: bool = False
+    """Export the teacher, a moving average of the student. Without HighFreqMI there is none."""
+    blend: Fraction = 0
+    """Share of the starting weights in the exported ones."""
+    other_blends: Several[Fraction] = ()
+    """Shares that are also probed after the last step, with --eval or in a search."""
+
+
 class TrackingSettings(Section):
     experiment: Annotated[str, Field(min_length=1)] = "retlab"
     """The MLflow experiment."""
@@ -204,6 +246,7 @@ class PretrainSettings(Section):
     loss: LossSettings = LossSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
+    export: Annotated[ExportSettings, LATER] = ExportSettings()
     tracking: TrackingSettings = TrackingSettings()
 
     @model_validator(mode="after")
@@ -220,4 +263,4 @@ class PretrainSettings(Section):
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result. The others may change when a run is resumed."""
-        return self.model_dump(mode="json", exclude={"train": OPERATION, "tracking": True})
+        return self.recorded({"train": OPERATION, "tracking": True})

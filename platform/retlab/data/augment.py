@@ -77,11 +77,17 @@ class Augmentation:
         return apply_views(images, [View.draw(random, self.settings) for random in draws])
 
 
-def apply_views(images: NDArray[np.uint8], views: list[View]) -> NDArray[np.uint8]:
-    """uint8 [N, S, S, 3] in and out. Brightness and contrast are one table of levels, and saturation one matrix."""
-    size, result = images.shape[1], np.empty(images.shape, np.uint8)
+def apply_views(images: NDArray[np.uint8], views: list[View], reduction: int = 1) -> NDArray[np.uint8]:
+    """uint8 [N, S, S, 3] to [N, S / reduction, S / reduction, 3].
+
+    Brightness and contrast are one table of levels, and saturation one matrix.
+    """
+    size, side = images.shape[1], images.shape[1] // reduction
+    result = np.empty((len(images), side, side, 3), np.uint8)
     for image, view, out in zip(images, views, result, strict=True):
         warped = cv2.warpAffine(image, view.matrix(size), (size, size), flags=cv2.INTER_LINEAR)
+        if reduction > 1:
+            warped = cv2.resize(warped, (side, side), interpolation=cv2.INTER_AREA)
         brightened = (LEVELS * view.brightness).clip(max=255)
         _, capped = cv2.threshold(warped, round(255 / max(1, view.brightness)), 0, cv2.THRESH_TRUNC)
         grey = view.brightness * (GREY_WEIGHTS @ cv2.mean(capped)[:3])  # the brightened image's mean

@@ -24,6 +24,9 @@ class Inventory:
     pseudonym_key: bytes | None
     inputs: dict[str, Any]  # changes whenever the dataset would
 
+    def relabelled(self, labelling: Labelling) -> Inventory:
+        return replace(self, labelling=labelling, inputs=self.inputs | _label_inputs(labelling))
+
 
 def take_inventory(source: Location, options: LabelOptions, mask_folder: Location | None = None) -> Inventory:
     for folder in filter(None, (source, mask_folder)):
@@ -50,13 +53,19 @@ def take_inventory(source: Location, options: LabelOptions, mask_folder: Locatio
     inputs = {
         "source": str(source),
         "files": fingerprint([(file.path, file.size, file.modified_ns) for file in (*images, *mask_files)]),
-        "layout": labelling.layout,
-        "tasks": [str(task) for task in labelling.tasks],
-        "labels": fingerprint([labelling.columns, [asdict(task) for task in labelling.tasks]]),
+        **_label_inputs(labelling),
         "masks": len(masks),
         "pseudonym_key": fingerprint(key)[:8] if key else None,
     }
     return Inventory(source, labelling, masks, key, inputs)
+
+
+def _label_inputs(labelling: Labelling) -> dict[str, Any]:
+    return {
+        "layout": labelling.layout,
+        "tasks": [str(task) for task in labelling.tasks],
+        "labels": fingerprint([labelling.columns, [asdict(task) for task in labelling.tasks]]),
+    }
 
 
 def _grids(source: Location, files: list[FileEntry], options: LabelOptions) -> list[Grid]:

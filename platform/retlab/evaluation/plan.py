@@ -107,8 +107,8 @@ def make_plan(
     names = distinct_names([dataset.name for dataset in (*sources, *external)])
     plan = Plan(dict(zip(names, (*sources, *external), strict=True)), settings)
     outside = {name: plan.datasets[name] for name in names[len(sources) :]}
-    if outside and settings.splits.score_on == "validation":
-        raise UserError("An external set is only ever tested, so --external can't go with splits.score_on=validation.")
+    if outside and settings.splits.score_on != "test":
+        raise UserError("An external set is only ever tested, so --external needs splits.score_on=test.")
     for task in tasks:
         if all(find_task(dataset, task) is None for dataset in sources):
             offered = dict.fromkeys(name for dataset in sources for name in dataset.tasks)

@@ -77,6 +77,9 @@ def make_splits(
         folds = [Fold(*carve(rest[~barred[rest]]), test) for rest, test in outer]
     if settings.score_on == "validation":
         folds = [Fold(*carve(folds[0].train), test=folds[0].val)]
+    elif settings.score_on == "cross-validation":
+        outer = _partition(kind, targets, units, np.union1d(folds[0].train, folds[0].val), settings.folds, seed)
+        folds, official = [Fold(*carve(rest), held) for rest, held in outer], False
     if not all(_can_learn(targets[fold.train]) for fold in folds):
         raise CannotSplit("its training photographs don't hold two different labels")
     return Splits(folds, official, dropped)

@@ -70,13 +70,13 @@ def _blur(values: Map, sigma: float, radius: int) -> Map:
     if radius <= SLIDING_RADIUS:
         weights = gaussian(sigma, radius)
         return np.asarray(cv2.sepFilter2D(values, -1, weights, weights, borderType=cv2.BORDER_CONSTANT))
-    for _ in range(2):  # each pass blurs the rows and transposes
-        matrix, blurred = banded_gaussian(values.shape[1], sigma, radius), np.empty(values.shape[::-1], np.float32)
-        for top in range(0, len(blurred), BAND_ROWS):
+    down, blurred = np.empty_like(values), np.empty_like(values)
+    for source, target in ((values, down), (down.T, blurred.T)):
+        matrix = banded_gaussian(len(source), sigma, radius)
+        for top in range(0, len(source), BAND_ROWS):
             rows, band = slice(top, top + BAND_ROWS), slice(max(0, top - radius), top + BAND_ROWS + radius)
-            np.matmul(matrix[rows, band], values.T[band], out=blurred[rows])
-        values = blurred
-    return values
+            np.matmul(matrix[rows, band], source[band], out=target[rows])
+    return blurred
 
 
 @functools.lru_cache(maxsize=8)

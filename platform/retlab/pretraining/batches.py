@@ -32,7 +32,7 @@ class Batches:
         sent = self._send(arrays)
         images, high_frequency, frequency = sent["image"], sent.get("high_frequency"), self.settings.frequency
         if "view" in sent:
-            images = apply_views(images, sent["view"])
+            images = apply_views(images, sent["view"], self.settings.train.oversampling)
             if self.settings.loss.hmi_weight:
                 high_frequency = top_tokens(token_scores(images, self.patch_size, frequency), frequency.ratio)
         patches = sent["shuffled"].shape[1]

@@ -59,6 +59,7 @@ class Embedded:
     step: int
     features: NDArray[np.float32]
     weights: str  # the encoder's fingerprint
+    blend: float | None = None  # one of export.other_blends
 
 
 @dataclass(frozen=True)

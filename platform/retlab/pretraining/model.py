@@ -16,9 +16,11 @@ from retlab.distributed import gather
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.pretraining.autoencoder import Decoder, encode, from_patches, patch_statistics, summary, take, to_patches
 from retlab.pretraining.critic import Critic
+from retlab.pretraining.regression import Regression
 from retlab.pretraining.schedules import Phase
 
 SPREAD = "features/spread"
+UNTRAINED_PARTS = ("teacher", "start")
 
 
 @dataclass
@@ -50,8 +52,13 @@ class RetMAE(nn.Module):
             self.teacher = copy.deepcopy(encoder).requires_grad_(False)
             self.projection = nn.Linear(width, width)
             self.hmi_critic = Critic(width, width, hidden, loss.bound)
-        if loss.aux_weight:
+        if loss.aux_weight and loss.aux_form == "mine":
             self.aux_critic = Critic(width, aux_width, hidden, loss.bound)
+        elif loss.aux_weight:
+            self.aux_regression = Regression(width, aux_width)
+        if loss.patch_weight:
+            self.start = copy.deepcopy(encoder).requires_grad_(False)
+            self.patch_regression = Regression(width, width)
         self.enter(Phase(encoder_trains=True, high_frequency_term=loss.hmi_weight > 0))
 
     def enter(self, phase: Phase) -> None:
@@ -65,26 +72,35 @@ class RetMAE(nn.Module):
 
     def train(self, mode: bool = True) -> RetMAE:
         super().train(mode)
-        if self.loss_settings.hmi_weight:
-            self.teacher.eval()
+        for name, part in self.named_children():
+            if name in UNTRAINED_PARTS:
+                part.eval()
         return self
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`loss/total`, with each unweighted term, each estimate of mutual information, and the features' spread."""
-        total, student, context = self.run_networks(batch)
-        terms = {"loss/reconstruction": total}
-        estimates = {}
+        total, tokens, context, patch_targets = self.run_networks(batch)
+        loss, student, terms = self.loss_settings, summary(self.encoder, tokens), {"loss/reconstruction": total}
         if context is not None:
-            estimates["hmi"] = (self.loss_settings.hmi_weight, self.hmi_critic(self.projection(student), context))
-        if self.loss_settings.aux_weight:
-            estimates["aux"] = (self.loss_settings.aux_weight, self.aux_critic(student, batch.auxiliary))
-        for name, (weight, estimate) in estimates.items():
-            terms |= {f"loss/{name}": -estimate, f"mi/{name}": estimate}
-            total = total - weight * estimate
+            estimate = self.hmi_critic(self.projection(student), context)
+            terms |= {"loss/hmi": -estimate, "mi/hmi": estimate}
+        if loss.aux_weight and loss.aux_form == "mine":
+            estimate = self.aux_critic(student, batch.auxiliary)
+            terms |= {"loss/aux": -estimate, "mi/aux": estimate}
+        elif loss.aux_weight:
+            terms["loss/aux"] = self.aux_regression(student, batch.auxiliary)
+        if patch_targets is not None:
+            terms["loss/patch"] = self.patch_regression(tokens[:, self.encoder.num_prefix_tokens :], patch_targets)
+        for name, weight in (("hmi", loss.hmi_weight), ("aux", loss.aux_weight), ("patch", loss.patch_weight)):
+            if f"loss/{name}" in terms:
+                total = total + weight * terms[f"loss/{name}"]
         return terms | {"loss/total": total, SPREAD: spread(student)}
 
-    def run_networks(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The reconstruction loss, and the student's and teacher's summaries. With no collective, it compiles whole."""
+    def run_networks(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        """The reconstruction loss, the student's tokens, the teacher's summary, and the start's visible patch tokens.
+
+        With no collective, it compiles whole.
+        """
         patches = to_patches(batch.images, self.patch_size)
         tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
         target = self.pixels(patches, batch.masked)
@@ -93,13 +109,17 @@ class RetMAE(nn.Module):
             target = (target - mean) / std
         reconstruction = mse_loss(self.decoder(tokens, batch.visible, batch.masked).float(), target)
 
-        context = None
+        context = patch_targets = None
         if self.phase.high_frequency_term:
             assert batch.high_frequency is not None
             with torch.no_grad():
                 seen = encode(self.teacher, self.pixels(patches, batch.high_frequency), batch.high_frequency)
             context = summary(self.teacher, seen)
-        return reconstruction, summary(self.encoder, tokens), context
+        if self.loss_settings.patch_weight:
+            whole, prefix = torch.cat([batch.visible, batch.masked], dim=1), self.start.num_prefix_tokens
+            with torch.no_grad():
+                patch_targets = encode(self.start, self.pixels(patches, whole), whole)[:, prefix : tokens.shape[1]]
+        return reconstruction, tokens, context, patch_targets
 
     def compile_networks(self, backend: Any = "inductor") -> None:
         compiled = torch.compile(self.run_networks, backend=backend, dynamic=False)

@@ -7,7 +7,7 @@ import math
 import torch
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear, unfold
+from torch.nn.functional import batch_norm, layer_norm, linear, unfold
 
 from retlab.pretraining.autoencoder import summary, take
 from retlab.pretraining.critic import Critic
@@ -38,8 +38,14 @@ def plain_loss(model: RetMAE, batch: Batch) -> Tensor:
         with torch.no_grad():
             context = summary(model.teacher, _encode(model.teacher, images, batch.high_frequency))
         loss = loss - settings.hmi_weight * plain_estimate(model.hmi_critic, model.projection(student), context)
-    if batch.auxiliary is not None:
+    if batch.auxiliary is not None and settings.aux_form == "mine":
         loss = loss - settings.aux_weight * plain_estimate(model.aux_critic, student, batch.auxiliary)
+    elif batch.auxiliary is not None:
+        loss = loss + settings.aux_weight * _squared_error(model.aux_regression.head, student, batch.auxiliary)
+    if settings.patch_weight:
+        with torch.no_grad():
+            wanted = take(model.start.fc_norm(model.start.forward_features(images))[:, prefix:], batch.visible)
+        loss = loss + settings.patch_weight * _squared_error(model.patch_regression.head, tokens[:, prefix:], wanted)
     return loss
 
 
@@ -68,6 +74,12 @@ def plain_step(model: RetMAE, optimizer: torch.optim.Optimizer, batch: Batch, cl
     optimizer.step()
     if batch.high_frequency is not None:
         model.update_teacher(1 - model.loss_settings.teacher_momentum)
+
+
+def _squared_error(head: torch.nn.Linear, student: Tensor, target: Tensor) -> Tensor:
+    ours, theirs = (batch_norm(side.flatten(0, -2), None, None, training=True, eps=1e-6) for side in (student, target))
+    error: Tensor = (head(ours) - theirs).square().mean()
+    return error
 
 
 def _encode(vit: VisionTransformer, images: Tensor, chosen: Tensor) -> Tensor:

@@ -13,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 
 from retlab import distributed
+from retlab.config.loading import resolve
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
+from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.timm_models import TimmEncoder
@@ -24,6 +26,7 @@ from retlab.pretraining.autoencoder import can_see_patches_alone
 from retlab.pretraining.batches import Batches
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Saved, Started
+from retlab.pretraining.exports import blended, candidate_folder
 from retlab.pretraining.ledger import Ledger
 from retlab.pretraining.model import Batch, RetMAE
 from retlab.pretraining.schedules import Schedule
@@ -35,7 +38,7 @@ UNREAD_STEPS = {"cpu": 0, "cuda": 1}  # a GPU has the next step queued before th
 PREVIEW_ROWS = 4
 
 
-def starting_encoder(settings: PretrainSettings) -> TimmEncoder:
+def starting_encoder(settings: PretrainSettings, size_setting: str = "model.image_size") -> TimmEncoder:
     model = settings.model
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(settings.seed)
@@ -46,12 +49,23 @@ def starting_encoder(settings: PretrainSettings) -> TimmEncoder:
         raise UserError(f"model.encoder must be a plain ViT (timm's VisionTransformer), and '{model.encoder}' isn't.")
     patch_size = patch_size_of(encoder)
     if model.image_size % patch_size or model.image_size < 2 * patch_size:
-        raise UserError(f"model.image_size ({model.image_size}) must be two or more whole patches of {patch_size}.")
+        raise UserError(f"{size_setting} ({model.image_size}) must be two or more whole patches of {patch_size}.")
     encoder.preprocessing = Preprocessing(
         model.image_size, mean=encoder.preprocessing.mean, std=encoder.preprocessing.std
     )
     encoder.projection = None
     return encoder
+
+
+def auxiliary_encoder(settings: PretrainSettings) -> Encoder | None:
+    """None where there is none, or it is the starting encoder as it is."""
+    loss = settings.loss
+    if loss.aux_weight and loss.aux_encoder != "start":
+        return load_encoder(loss.aux_encoder, image_size=loss.aux_image_size)
+    if loss.aux_weight and loss.aux_image_size not in (None, settings.model.image_size):
+        resized = resolve(PretrainSettings, {"model.image_size": loss.aux_image_size}, settings.model_dump())
+        return starting_encoder(resized, "loss.aux_image_size")
+    return None
 
 
 def patch_size_of(encoder: TimmEncoder) -> int:
@@ -84,15 +98,23 @@ def train(
     report(Started(replace(progress), precision))
     ledger = Ledger(schedule, progress, trainer.scaler.is_enabled(), report)
 
+    def export(blend: float | None = None) -> TimmEncoder:
+        averaged = settings.export.ema and schedule.phase(progress.steps - 1).high_frequency_term
+        share = settings.export.blend if blend is None else blend
+        return blended(encoder, model.teacher if averaged else model.encoder, folder / "start", share)
+
     def embed_validation() -> None:
-        if validation is not None and schedule.probes_after(progress.steps):
-            began = time.perf_counter()
-            encoder.model.eval()
-            features = encoder.embed_on_all_workers(validation, np.arange(len(validation)), trainer.dtype)
+        if validation is None or not schedule.probes_after(progress.steps):
+            return
+        began = time.perf_counter()
+        for blend in (None, *(settings.export.other_blends if progress.steps == schedule.steps else ())):
+            candidate = export(blend)
+            features = candidate.embed_on_all_workers(validation, np.arange(len(validation)), trainer.dtype)
             if leads:
-                report(Embedded(progress.steps, features, replace(encoder).fingerprint))
-            model.train()
-            ledger.leave_out(time.perf_counter() - began)
+                if schedule.keeps_candidate_after(progress.steps):
+                    candidate.save(candidate_folder(folder, progress.steps, blend))
+                report(Embedded(progress.steps, features, candidate.fingerprint, blend))
+        ledger.leave_out(time.perf_counter() - began)
 
     embed_validation()
     stream, batches = stream_from(progress.steps), Batches(settings, model.patch_size, auxiliary, device)
@@ -123,7 +145,7 @@ def train(
             return
         embed_validation()
     if leads:
-        encoder.save(folder / "encoder")
+        export().save(folder / "encoder")
         report(Finished(replace(progress), precision))
 
 

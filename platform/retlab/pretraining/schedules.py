@@ -42,6 +42,10 @@ class Schedule:
         stride = train.checkpoint_every * math.ceil(self.steps / train.checkpoint_every / train.probes)
         return steps_done % stride == 0 or steps_done == self.steps
 
+    def keeps_candidate_after(self, steps_done: int) -> bool:
+        """A search's trial is ranked by its last weights, and an encoder that is still frozen is the start."""
+        return self.probe_steps is None and steps_done > self.thaw_step
+
     def probing_at(self, share: float | None) -> Schedule:
         """Probe only at the end, and after this share of the run, but never before HighFreqMI has had a step."""
         earlier = [] if share is None else [max(math.ceil(share * self.steps), self.hmi_step + 1)]

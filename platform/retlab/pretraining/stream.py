@@ -28,7 +28,7 @@ class ViewStages:
     patch_size: int
 
     def decode(self, corpus: Corpus, epochs: Indices, photographs: Indices) -> Columns:
-        square = Preprocessing(self.settings.model.image_size)
+        square = Preprocessing(self.settings.model.image_size * self.settings.train.oversampling)
         return {
             "photograph": photographs,
             "epoch": epochs,
@@ -49,7 +49,8 @@ class ViewStages:
             shuffled.append(random.permutation(patches))
         if self.settings.train.views_on_device:
             return rows | {"view": np.stack([view.as_numbers() for view in views]), "shuffled": np.stack(shuffled)}
-        return rows | {"image": apply_views(rows["image"], views), "shuffled": np.stack(shuffled)}
+        images = apply_views(rows["image"], views, self.settings.train.oversampling)
+        return rows | {"image": images, "shuffled": np.stack(shuffled)}
 
     @property
     def scores_here(self) -> bool:

@@ -16,7 +16,7 @@ from retlab.distributed import mean_in_rank_order, mean_over_workers, world_size
 from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.layers import layers_from_output
 from retlab.encoders.precision import autocast, choose_dtype
-from retlab.pretraining.model import Batch, RetMAE
+from retlab.pretraining.model import UNTRAINED_PARTS, Batch, RetMAE
 from retlab.pretraining.schedules import Phase, Schedule
 
 ADAM_BETAS = (0.9, 0.95)
@@ -118,7 +118,7 @@ def parameter_groups(model: RetMAE, layer_decay: float) -> list[dict[str, Any]]:
     groups = defaultdict(list)
     for name, parameter in model.named_parameters():
         part, _, inner = name.partition(".")
-        if part != "teacher":
+        if part not in UNTRAINED_PARTS:
             scale = layer_decay ** depth[inner] if part == "encoder" else None
             decays = name.endswith(".weight") and parameter.ndim > 1 and not part.endswith("critic")
             groups[scale, decays].append((name, parameter))

@@ -38,7 +38,7 @@ def evaluation_report(
         "evaluation.html",
         title="Which encoder?" if len(features) > 1 else f"Evaluation of {next(iter(features))}",
         summary=summary,
-        on_validation=outcome.plan.settings.splits.score_on == "validation",
+        on_validation=outcome.plan.settings.splits.score_on != "test",
         draws=outcome.plan.settings.report.draws,
         other_budgets=[(labels_used(contest), outcome.verdicts[contest]) for contest in broadest(list(ranked))[1:]],
         leaderboard=leaderboard_table(summary["leaderboard"], with_intervals=True),

@@ -18,7 +18,7 @@ def summarise(outcome: Outcome) -> dict[str, Any]:
     ranked = contests(outcome.standings)
     winners = {contest: clear_winner(cells, outcome.comparisons) for contest, cells in ranked.items()}
     headline = broadest(list(ranked))[0]
-    scored_on = "validation data" if outcome.plan.settings.splits.score_on == "validation" else "test data"
+    scored_on = "validation data" if outcome.plan.settings.splits.score_on != "test" else "test data"
     scored_on = f"synthetic {scored_on}" if outcome.plan.synthetic else scored_on
     leaderboard = []
     subjects = sorted(dict.fromkeys(map(subject, outcome.standings)), key=lambda name: name == OVERALL)

@@ -20,7 +20,7 @@ def model_card(about: Mapping[str, Any], outcome: Outcome, cell: Cell, warnings:
     kept = [row["epoch"] for row in about["epochs"] if row["kept"]]
     how = f"fine-tuned, keeping epoch {kept[0]} of {len(about['epochs'])}" if kept else "frozen, under a linear probe"
     where = "Its weights are in this folder." if encoder["stored"] else "It is loaded by name, and verified."
-    part = "validation" if outcome.plan.settings.splits.score_on == "validation" else "test"
+    part = "validation" if outcome.plan.settings.splits.score_on != "test" else "test"
     lines = [
         f"# {_text(cell.task)} on {_text(cell.dataset)}",
         "",

@@ -18,6 +18,10 @@ def write_csv(file: Location, header: Sequence[str], rows: Iterable[Sequence[obj
     file.write_text(text.getvalue())
 
 
+def read_csv(file: Location) -> list[dict[str, str]]:
+    return list(csv.DictReader(io.StringIO(file.read_bytes().decode())))
+
+
 def _cell(value: object) -> object:
     if isinstance(value, str) and value.lstrip().startswith(FORMULA_STARTS):
         return f"'{value}"

@@ -60,7 +60,7 @@ class Space:
     def decisive(self) -> dict[str, Any]:
         """What decides the trials. Their number and concurrency may change when a search is resumed."""
         ranges = {key: r.model_dump() if isinstance(r, Range) else r for key, r in self.ranges.items()}
-        options = self.options.model_dump(mode="json", exclude={"recipe", "trials", "concurrency"})
+        options = self.options.recorded({"recipe", "trials", "concurrency"})
         return {"settings": self.base.decisive(), "search": options, "rows": self.rows, "tpe": ranges}
 
 

@@ -69,7 +69,7 @@ def prepare(
     label, keep, missing = map(workspace.several, (label, keep, missing))
     options = LabelOptions(tables, label, patient, image_column, split_column, keep, missing, layout)
     with Cluster() as cluster:
-        dataset = _prepare(cluster, take_inventory(source, options, mask_folder), folder, settings)
+        dataset = prepare_inventory(cluster, take_inventory(source, options, mask_folder), folder, settings)
     details, layout = dataset.record.details, dataset.layout
     return PrepareResult(
         str(folder), len(dataset.manifest), layout, details["splits"], list(dataset.tasks), details["problems"]
@@ -83,14 +83,16 @@ def open_data(
     if read_record(source):
         require_shared(cluster, [source])
         return Dataset.open(source)
-    dataset = _prepare(cluster, take_inventory(source, options or LabelOptions()), None, settings)
+    dataset = prepare_inventory(cluster, take_inventory(source, options or LabelOptions()), None, settings)
     if problems := dataset.record.details["problems"]:
         found = ", ".join(f"{count} {kind}" for kind, count in problems.items())
         warn(f"The audit of {dataset.name} found {found}. See {dataset.folder / 'report.html'}")
     return dataset
 
 
-def _prepare(cluster: Cluster, inventory: Inventory, out: Location | None, settings: PrepareSettings) -> Dataset:
+def prepare_inventory(
+    cluster: Cluster, inventory: Inventory, out: Location | None, settings: PrepareSettings
+) -> Dataset:
     inputs = inventory.inputs | {"settings": settings.model_dump(mode="json")}
     name = (out or inventory.source).name
     is_cached = out is None

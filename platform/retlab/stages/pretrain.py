@@ -40,13 +40,20 @@ class PretrainResult:
     precision: str
     mlflow_run_id: str
     last_metrics: dict[str, float]
-    validation: dict[str, Any] | None = None  # with --eval: `verdict`, `worse_on`, `answer` and `report`
+    validation: dict[str, Any] | None = None  # with --eval: what `Validation.judge` returns
     skipped_steps: int = 0  # for a loss or gradient that wasn't finite
     collapsed_at: int | None = None  # the step at which the features were found collapsed
 
     @property
     def encoder(self) -> str:
         return f"{self.out}/encoder"
+
+    @property
+    def recommended(self) -> str:
+        """The start, where --eval found nothing better or a clear loss. Otherwise the exported encoder."""
+        found = self.validation or {}
+        harmed = found.get("verdict") == "worse" or found.get("beats_start") is False
+        return f"{self.out}/start" if harmed else self.encoder
 
     def __str__(self) -> str:
         kind = "synthetic images" if self.synthetic else "photographs"
@@ -66,13 +73,19 @@ class PretrainResult:
     def _verdict(self) -> str:
         if self.validation is None:
             return "Whether the encoder improved is unknown: `retlab evaluate` or --eval tells.\n"
-        lost, rule = ", ".join(self.validation["worse_on"]), "!" * 80
+        found = self.validation
+        lost, rule = ", ".join(found["worse_on"]), "!" * 80
         headline = {
             "better": "The encoder got better.",
             "unclear": "The encoder did not clearly change.",
-            "worse": f"{rule}\nTHE ENCODER GOT WORSE on {lost}. Prefer its start: {self.out}/start\n{rule}",
-        }[self.validation["verdict"]]
-        return f"Report:   {self.validation['report']}\n\n{headline}\n{self.validation['answer']}\n"
+            "worse": f"{rule}\nTHE ENCODER GOT WORSE on {lost}.\n{rule}",
+        }[found["verdict"]]
+        lines = [f"Report:   {found['report']}", "", headline, found["answer"]]
+        if len(scores := found.get("scores", {})) > 2:
+            lines.append(f"Exported {found['exported']}, the best on validation of {len(scores) - 1} that were probed.")
+        if found.get("beats_start") is False:
+            lines.append("No checkpoint beats the start on validation.")
+        return "\n".join([*lines, f"Recommended: {self.recommended}\n"])
 
 
 def pretrain(

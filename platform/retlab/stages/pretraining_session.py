@@ -18,7 +18,8 @@ from retlab.data.selection import Selection
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Started, Stepped
-from retlab.pretraining.run import patch_size_of, starting_encoder
+from retlab.pretraining.exports import CANDIDATES
+from retlab.pretraining.run import auxiliary_encoder, patch_size_of, starting_encoder
 from retlab.pretraining.schedules import Schedule
 from retlab.records import Record, flatten
 from retlab.reports.terminal import Advance, progress_bar, say, warn
@@ -48,9 +49,7 @@ class PretrainingSession:
         self.resources = resources or plan_training(settings.train, cluster.capacity())
         self.resuming = (folder / "start/config.json").is_file()
         self.start: Any = load_encoder(folder / "start") if self.resuming else starting_encoder(settings)
-        self.aux_encoder = self.start
-        if settings.loss.aux_weight and settings.loss.aux_encoder != "start":
-            self.aux_encoder = load_encoder(settings.loss.aux_encoder)
+        self.aux_encoder = auxiliary_encoder(settings) or self.start
         self.tracker: tracking.RunSource = tracker or tracking.Tracker(settings.tracking.experiment, folder, warn)
         self.validation: Validation | None = None
         self.summary: dict[str, Any] = {}
@@ -108,6 +107,7 @@ class PretrainingSession:
         (self.folder / "summary.json").write_json(self.summary)
         record.complete = True
         record.write(self.folder)
+        (self.folder / CANDIDATES).remove()
 
     def _write_inputs(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
         weights = {"start": self.start.fingerprint, "auxiliary": self.aux_encoder.fingerprint}
@@ -159,11 +159,12 @@ class PretrainingSession:
                 (self.folder / "preview.png").write_bytes(picture)
                 if tracking.takes_pictures(self.settings.tracking.pictures, self.summary["synthetic"]):
                     tracked.log_file(f"pictures/step-{event.step:09d}.png", picture)
-            case Embedded(step, features, weights) if self.validation:
+            case Embedded(step, features, weights, blend) if self.validation:
                 metrics = self.validation.probe(features, weights)
-                tracked.log_metrics(metrics, step)
+                prefix, note = ("", "") if blend is None else (f"blend_{blend:g}/", f", blend {blend:g}")
+                tracked.log_metrics({prefix + name: value for name, value in metrics.items()}, step)
                 if (auroc := metrics.get(self.validation.headline)) is not None:
-                    say(f"Step {step}: validation AUROC {auroc:.3f}")
+                    say(f"Step {step}{note}: validation AUROC {auroc:.3f}")
             case Finished(progress, precision):
                 images = progress.timed_steps * self.settings.train.batch_size
                 self.summary["images_per_second"] = images / progress.timed_seconds

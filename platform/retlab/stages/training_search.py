@@ -58,7 +58,7 @@ class TrainingSearch:
         selection = select_for_pretraining(datasets, base.train.use_held_out)
         if len(selection.corpus) < 2:
             raise UserError(f"There are {len(selection.corpus)} photographs to train on. Add data.")
-        validation = Validation(labelled, base, space.options.tasks)  # all trials get the same split, whatever the seed
+        validation = Validation(labelled, base, space.options.tasks, space.options.score_on)  # one split for all seeds
         features = features_of(
             cluster, starting_encoder(base), validation.corpus, base.train.device, base.train.precision
         )

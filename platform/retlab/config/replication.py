@@ -1,0 +1,41 @@
+"""The settings of `replicate`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from retlab.config.evaluation import EvaluateSettings
+from retlab.config.loading import Overrides, parse_overrides, resolve
+from retlab.config.settings import Section, Seed, Several
+from retlab.records import flatten
+
+
+class StudySettings(Section):
+    arms: Several[str] = ()
+    """The arms to run. Unset, all."""
+    seeds: Annotated[Several[Seed], Field(min_length=1)] = (0, 1, 2)
+    """Each arm is pre-trained once with each. Some arms take only the first."""
+    draws: Annotated[int, Field(ge=100)] = 10_000
+    """Bootstrap draws."""
+
+
+class _Own(Section):
+    study: StudySettings = StudySettings()
+
+
+@dataclass(frozen=True)
+class ReplicateSettings:
+    study: StudySettings
+    evaluate: dict[str, Any]  # overrides for every evaluation
+    pretrain: dict[str, Any]  # and for every arm
+
+    @classmethod
+    def of(cls, overrides: Overrides) -> ReplicateSettings:
+        rest = flatten(parse_overrides(overrides))
+        study, evaluate = ({k: rest.pop(k) for k in list(rest) if k.startswith(p)} for p in ("study.", "evaluate."))
+        evaluate = {key.removeprefix("evaluate."): value for key, value in evaluate.items()}
+        resolve(EvaluateSettings, evaluate)
+        return cls(resolve(_Own, study).study, evaluate, rest)

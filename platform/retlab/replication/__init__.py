@@ -1,0 +1,1 @@
+"""The study of whether pre-training helps, and the two papers' tables."""

@@ -1,0 +1,113 @@
+"""A replication's tables, for the terminal and as a page."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from retlab.evaluation.comparison import MACRO_AVERAGE
+from retlab.replication.arms import START, title_of
+from retlab.replication.gains import GOAL, Row
+from retlab.reports.figures import colour, drawn
+from retlab.reports.pages import render
+from retlab.reports.terminal import aligned
+
+Cells = list[list[str]]
+NOTHING = "–"
+
+
+def replication_text(summary: Mapping[str, Any]) -> str:
+    tables = _study_tables(summary["study"]) | _claim_table(summary["claims"]) | _published_tables(summary["published"])
+    parts = [f"{title}\n{aligned(cells)}\n" for title, cells in tables.items()]
+    return "\n".join([*parts, *(f"No figure for {reason}" for reason in summary["missing"]), summary["answer"]]).strip()
+
+
+def replication_report(summary: Mapping[str, Any]) -> str:
+    return render(
+        "replication.html",
+        title="Does pre-training help?",
+        answer=summary["answer"],
+        picture=gain_figure(summary["study"]) if summary["study"] else "",
+        study=_study_tables(summary["study"]),
+        claims=_claim_table(summary["claims"]),
+        published=_published_tables(summary["published"]),
+        missing=summary["missing"],
+    )
+
+
+def gain_figure(rows: Sequence[Row]) -> str:
+    macro = [row for row in rows if row["task"] == MACRO_AVERAGE and row["arm"] != START]
+    budgets, arms = (list(dict.fromkeys(row[key] for row in macro)) for key in ("budget", "arm"))
+
+    def draw(axes: list[Any]) -> None:
+        axis = axes[0]
+        for place, budget in enumerate(budgets):
+            own = [row for row in macro if row["budget"] == budget]
+            heights = [arms.index(row["arm"]) + 0.25 * (place - (len(budgets) - 1) / 2) for row in own]
+            axis.hlines(heights, *([row[end] for row in own] for end in ("gain_low", "gain_high")), colour(place))
+            axis.plot([row["gain"] for row in own], heights, "o", color=colour(place), label=_labels(budget))
+        axis.axvline(0, color="black", linewidth=0.8)
+        axis.axvline(GOAL, color="grey", linestyle="--", linewidth=0.8, label="The goal")
+        axis.set_yticks(range(len(arms)), list(map(title_of, arms)))
+        axis.set(ylim=(len(arms) - 0.5, -0.5), xlabel="Macro AUROC minus the starting encoder's, with 95% intervals")
+        axis.figure.legend(frameon=False, loc="outside upper right", ncols=len(budgets) + 1)
+
+    return drawn(draw, size=(8.5, 1.2 + 0.42 * len(arms)))
+
+
+def _study_tables(rows: Sequence[Row]) -> dict[str, Cells]:
+    tables = {}
+    for budget in dict.fromkeys(row["budget"] for row in rows):
+        by_arm: dict[str, list[Row]] = {}
+        for row in (row for row in rows if row["budget"] == budget):
+            by_arm.setdefault(row["arm"], []).append(row)
+        tasks = ["Macro" if r["task"] == MACRO_AVERAGE else f"{r['dataset']} {r['task']}" for r in by_arm[START]]
+        body = [[title_of(arm), *map(_score, own), _number(own[-1]["seed_sd"])] for arm, own in by_arm.items()]
+        tables[f"{_labels(budget)}: the start's AUROC, and each arm's gain"] = [["", *tasks, "SD over seeds"], *body]
+    return tables
+
+
+def _claim_table(rows: Sequence[Row]) -> dict[str, Cells]:
+    body = [
+        [
+            r["claim"],
+            r["measure"],
+            r["mark"],
+            f"{r['published']:+.3f}",
+            _interval(r["value"], r["ci_low"], r["ci_high"]),
+        ]
+        for r in rows
+    ]
+    return {"The RetMAE paper's claims": [["Claim", "Measure", "Here", "Published", "retlab"], *body]} if rows else {}
+
+
+def _published_tables(rows: Sequence[Row]) -> dict[str, Cells]:
+    cells: dict[str, dict[str, dict[str, str]]] = {}
+    for row in rows:
+        both = f"{_number(row['retlab'])} ({row['published']:.3f})"
+        cells.setdefault(row["table"], {}).setdefault(row["encoder"], {})[row["column"]] = both
+    return {
+        title: [
+            ["retlab (published)", *next(iter(table.values()))],
+            *([name, *own.values()] for name, own in table.items()),
+        ]
+        for title, table in cells.items()
+    }
+
+
+def _score(row: Row) -> str:
+    if row["arm"] == START:
+        return _interval(row["auroc"], row["ci_low"], row["ci_high"], sign="")
+    return _interval(row["gain"], row["gain_low"], row["gain_high"])
+
+
+def _interval(value: float | None, low: float | None, high: float | None, sign: str = "+") -> str:
+    return NOTHING if value is None else f"{_number(value, sign)} ({_number(low, sign)} to {_number(high, sign)})"
+
+
+def _number(value: float | None, sign: str = "") -> str:
+    return NOTHING if value is None else f"{value:{sign}.3f}"
+
+
+def _labels(budget: str) -> str:
+    return "All labels" if budget == "1" else budget if "class" in budget else f"{float(budget):.0%} of labels"

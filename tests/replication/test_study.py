@@ -1,0 +1,90 @@
+from collections import Counter
+from statistics import fmean
+
+import numpy as np
+import pytest
+
+import retlab
+from retlab.config.loading import load_recipe
+from retlab.replication.arms import ARMS
+from retlab.replication.claims import mark
+from retlab.replication.gains import goal_reached
+from retlab.replication.published import TABLES, figures_of, side_by_side
+from retlab.replication.study_data import STUDY_SETS
+from support.datasets import labelling_of
+
+
+def test_the_published_averages_are_the_means_of_their_columns():
+    """It catches a figure that was copied wrongly. Table 4 repeats the averages of tables 2 and 9."""
+    for encoder in ("mae", "retmae", "retmae-aux", "urfound", "retfound", "ret-clip"):
+        single = {
+            figures[0]: value
+            for table in TABLES
+            for figures, value in zip(table.columns.values(), table.rows.get(encoder, ()), strict=False)
+            if len(figures) == 1
+        }
+        for row in (row for row in side_by_side({encoder: single}) if row["encoder"] == encoder):
+            assert row["retlab"] == pytest.approx(row["published"], abs=0.0011), row
+
+
+def test_an_average_needs_all_its_parts():
+    known = {figure: 0.5 for figure in figures_of("retmae") if figure.dataset != "chaksu"}
+    rows = [row for row in side_by_side({"retmae": known}) if row["retlab"] is not None]
+    assert {row["column"] for row in rows} == {"IDRiD", "RFMiD, DR", "RFMiD, AMD", "APTOS"}
+
+
+def test_the_study_sets_hold_out_what_they_say(real_data):
+    idrid, odir, rfmid2 = (relabel(labelling_of(real_data / name)) for name, relabel in STUDY_SETS.items())
+    assert Counter(idrid.columns["split"]) == {"train": 330, "val": 83, "test": 103}
+    parts = set(zip(odir.columns["patient"], odir.columns["split"], strict=True))
+    assert len(parts) == 1009
+    assert all((int(patient) % 3 == 0) == (part == "test") for patient, part in parts)
+    labels = np.array([rfmid2.columns[label] for label in rfmid2.tasks[0].columns], float).T
+    assert (~np.isnan(labels).all(1)).tolist() == [flag == 1 for flag in rfmid2.columns["abnormal"]]
+    trained = labels[(np.array(rfmid2.columns["split"]) == "train") & ~np.isnan(labels).all(1)]
+    assert min(map(fmean, trained.T)) >= 0.05
+
+
+def test_the_paper_arm_has_the_papers_optimiser_and_loss():
+    arm, paper = ARMS["paper"].settings({}, 2), load_recipe("paper")
+    assert (arm.optimizer, arm.loss, arm.seed, arm.model.encoder) == (paper.optimizer, paper.loss, 2, "dinov2-small")
+
+
+@pytest.mark.parametrize(
+    ("macro", "task", "reached"),
+    [
+        ((0.02, 0.001), 0.0, True),
+        ((0.019, 0.01), 0.1, False),
+        ((0.05, -0.001), 0.1, False),
+        ((0.05, 0.01), -0.001, False),
+    ],
+)
+def test_the_goal_needs_the_size_the_interval_and_no_loss(macro, task, reached):
+    shared = {"arm": "default", "budget": "1", "dataset": "idrid"}
+    rows = [
+        shared | {"task": "dr", "gain_high": task},
+        shared | {"task": "macro_average", "gain": macro[0], "gain_low": macro[1], "gain_high": 0.1},
+    ]
+    assert goal_reached(rows)[0] is reached
+
+
+def test_a_wide_interval_decides_no_claim():
+    assert [mark(0.001, 0.01), mark(-0.01, 0.01), mark(-0.01, 0.03)] == ["seen", "not seen", "undecided"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "needs a folder for one data set"),
+        ({"part": "all"}, "no part 'all'"),
+        ({"encoder": "resnet50"}, "No table has a row"),
+        ({"overrides": "study.arms=simclr"}, "no arm 'simclr'"),
+        ({"overrides": "evaluate.seeds=1"}, "Did you mean 'few_shot.seeds'"),
+        ({"overrides": "train.step=1"}, "Did you mean 'train.steps'"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(options, message, tmp_path):
+    (tmp_path / "data").mkdir()
+    with pytest.raises(retlab.UserError, match=message):
+        retlab.replicate(tmp_path / "data", tmp_path / "out", **options)
+    assert not (tmp_path / "out").exists()
