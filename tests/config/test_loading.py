@@ -6,8 +6,8 @@ from retlab.config.loading import load_recipe, recipe_names, to_yaml
 from retlab.errors import UserError
 
 
-def test_the_six_recipes_load_and_survive_being_saved(tmp_path):
-    assert recipe_names() == ["base", "demo", "mae", "paper", "paper-aux", "small"]
+def test_the_recipes_load_and_survive_being_saved(tmp_path):
+    assert recipe_names() == ["base", "careful", "demo", "mae", "paper", "paper-aux", "small"]
     for name in recipe_names():
         (tmp_path / "config.yaml").write_text(to_yaml(load_recipe(name)))
         assert load_recipe(tmp_path / "config.yaml") == load_recipe(name)

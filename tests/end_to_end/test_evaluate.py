@@ -178,7 +178,7 @@ def test_embed_gives_each_photograph_once_even_copies_and_replaces_no_other_file
     shutil.copy(source / "synthetic_000000.jpg", source / "twin.jpg")
     table = pq.read_table(retlab.embed(encoders[0], source, tmp_path / "out.parquet").out).to_pandas()
     assert sorted(table.path) == sorted(path.name for path in source.glob("*.jpg"))
-    direct = retlab.load_encoder(encoders[0]).embed([source / path for path in table.path])
+    direct = retlab.load_encoder(encoders[0]).embed([source / path for path in table.path[:48]])  # all but the twin
     assert np.linalg.norm(np.stack(table.features)[:, None] - direct, axis=2).argmin(1).tolist() == [*range(48), 0]
     with pytest.raises(retlab.UserError, match="exists"):
         retlab.embed(encoders[1], source, tmp_path / "out.parquet")
