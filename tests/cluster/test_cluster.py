@@ -147,10 +147,13 @@ def test_kills_and_an_mlflow_outage_change_neither_the_weights_nor_the_curves(si
 
 @pytest.mark.exhaustive
 def test_a_run_outlasts_a_rival_a_stop_a_dead_store_and_a_damaged_checkpoint(site, undisturbed):
-    run, trap = Location.of(f"{BUCKET}/troubled"), site.s3.trap(checkpoint("troubled", 10), "checkpoints")
+    # A trap holds a job only until its request times out, so the rival and the stop get one each.
+    first, trap = (site.s3.trap(checkpoint("troubled", step), "checkpoints") for step in (10, 20))
     job = pretrain(site, "troubled")
-    job.reach(trap)
+    job.reach(first)
     assert "Another job is writing" in pretrain(site, "troubled").output(succeeds=False)
+    first.released.set()
+    job.reach(trap)
     job.stop()
     wait_until(lambda: "Stopping after this step" in job.log.read_text(), job.log)
     trap.released.set()
@@ -166,9 +169,9 @@ def test_a_run_outlasts_a_rival_a_stop_a_dead_store_and_a_damaged_checkpoint(sit
     assert f"Resuming after step {stopped_at}" in said
     assert "the object store doesn't answer" in said
 
-    newest = run / "checkpoints/step-000000030.safetensors"
+    newest = Location.of(f"{BUCKET}/troubled/checkpoints/step-000000030.safetensors")
     newest.write_bytes(newest.read_bytes()[:-1000])
-    assert "Going back to step 20" in pretrain(site, "troubled").output()
+    assert f"Going back to step {stopped_at}" in pretrain(site, "troubled").output()
     assert weights("troubled") == weights("undisturbed")
     assert tracked("troubled") == tracked("undisturbed")
 

@@ -1,5 +1,7 @@
 """The whole job, with a tiny model, on synthetic images in IDRiD's and APTOS's layouts."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -8,6 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 import retlab
 from retlab.data.synthetic import synthetic_eye
+from support import PROJECT
 
 HEADER = "Image name,Retinopathy grade,Risk of macular edema"
 SETTINGS = {
@@ -73,6 +76,19 @@ def test_the_same_command_trains_nothing_again(result, data):
     written = weights.stat().st_mtime_ns
     assert retlab.replicate(data, result.out, overrides=SETTINGS) == result
     assert weights.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize(
+    "sample", sorted(PROJECT.glob("tests/samples/*/replication")), ids=lambda path: path.parent.name
+)
+def test_a_stored_replication_keeps_its_tables_and_a_newer_one_asks_for_an_upgrade(cluster, data, sample, tmp_path):
+    """A sample is `result`'s two JSON files. Its other folders are ordinary jobs'."""
+    out, earlier = shutil.copytree(sample, tmp_path / "out"), json.loads((sample / "summary.json").read_text())
+    again = retlab.replicate(data, out, part="data")
+    assert [again.study, again.claims, again.published] == [earlier[key] for key in ("study", "claims", "published")]
+    (out / "retlab.json").write_text(json.dumps({"kind": "replication", "format_version": 99}))
+    with pytest.raises(retlab.UserError, match="newer retlab"):
+        retlab.replicate(data, out, part="data")
 
 
 @pytest.mark.exhaustive
