@@ -106,8 +106,8 @@ def _similar_details(
     for top in range(0, len(first), BLOCK_ROWS):
         rows = _unit(first[top : top + BLOCK_ROWS])
         for left in range(top if within else 0, len(second), BLOCK_ROWS):
-            cosines = rows @ _unit(second[left : left + BLOCK_ROWS]).T
-            i, j = np.divmod(np.flatnonzero(cosines >= DETAIL_SIMILARITY), cosines.shape[1])
+            alike = rows @ _unit(second[left : left + BLOCK_ROWS]).T >= DETAIL_SIMILARITY
+            i, j = np.divmod(np.flatnonzero(alike), alike.shape[1])
             yield top + i, left + j
 
 

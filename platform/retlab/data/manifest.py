@@ -13,7 +13,8 @@ IDENTITY = ("split", "patient", "eye")
 
 def build_manifest(described: pa.Table, labelling: Labelling) -> pa.Table:
     """`described` has a row for each readable photograph. A table's patient and eye come before a DICOM header's."""
-    described = described.sort_by("path")
+    groups = _copy_groups(described)  # the signatures are most of the table, so they leave it before it is sorted
+    described = described.drop_columns("signature").append_column("group", groups).sort_by("path")
     position = {printable(path): index for index, path in enumerate(labelling.paths)}
     order = [position[path] for path in described["path"].to_pylist()]
     columns = {name: described[name] for name in ("id", "path")}
@@ -23,7 +24,10 @@ def build_manifest(described: pa.Table, labelling: Labelling) -> pa.Table:
             values = [said or header for said, header in zip(values, described[name].to_pylist(), strict=True)]
         texts = [printable(value) if isinstance(value, str) else value for value in values]
         columns[name] = pa.array(texts, pa.string() if name in IDENTITY else None)
-    signatures = as_signatures(described["signature"].to_pylist())
-    columns["group"] = pa.array(copy_groups(described["fingerprint"].to_pylist(), signatures))
-    rest = {name: described[name] for name in described.column_names if name not in (*columns, "signature")}
-    return pa.table(columns | rest)
+    columns["group"] = described["group"]
+    return pa.table(columns | {name: described[name] for name in described.column_names if name not in columns})
+
+
+def _copy_groups(described: pa.Table) -> pa.Array:
+    signatures = as_signatures([b"".join(shard.to_pylist()) for shard in described["signature"].chunks])
+    return pa.array(copy_groups(described["fingerprint"].to_pylist(), signatures))
