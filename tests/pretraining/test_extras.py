@@ -10,6 +10,7 @@ from sklearn.preprocessing import scale
 from retlab.config.loading import load_recipe
 from retlab.data import augment_on_device
 from retlab.data.augment import View, apply_views
+from retlab.pretraining.autoencoder import block_summaries, to_patches
 from retlab.pretraining.exports import blended, candidate_folder, candidates_of
 from retlab.pretraining.reference import plain_loss
 from retlab.pretraining.regression import Regression
@@ -26,7 +27,7 @@ def test_regression_starts_as_the_error_between_z_scores():
 
 
 @pytest.mark.parametrize("architecture", ["vit_tiny_patch16_224", "vit_small_patch14_reg4_dinov2"])
-def test_both_regressions_have_the_plain_gradients_and_leave_the_start_alone(architecture):
+def test_all_regressions_have_the_plain_gradients_and_leave_the_start_alone(architecture):
     trainer, batch = build_trainer(REGRESSIONS | {"model.encoder": f"timm:{architecture}"}), random_batch()
     model = trainer.model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -35,8 +36,15 @@ def test_both_regressions_have_the_plain_gradients_and_leave_the_start_alone(arc
     for ours, theirs in zip(torch.autograd.grad(fast, trained), torch.autograd.grad(plain, trained), strict=True):
         assert (ours - theirs).norm() <= 0.01 * theirs.norm() + 1e-3
     before = {name: tensor.clone() for name, tensor in model.start.state_dict().items()}
-    assert {"loss/aux", "loss/patch"} < trainer.step(5, [batch]).keys()
+    assert {"loss/aux", "loss/patch", "loss/blocks"} < trainer.step(5, [batch]).keys()
     torch.testing.assert_close(model.start.state_dict(), before, atol=0, rtol=0)
+
+
+def test_block_summaries_of_all_patches_are_timms_intermediate_class_tokens():
+    vit, images = tiny_vit().model, torch.randn(2, 48, 48, 3)
+    found = block_summaries(vit, to_patches(images, 8), torch.arange(36).expand(2, -1), 2)
+    second, third = vit.get_intermediate_layers(images.permute(0, 3, 1, 2), 2, return_prefix_tokens=True, norm=True)
+    torch.testing.assert_close(found, torch.cat([third[1][:, 0], second[1][:, 0]], 1), atol=1e-5, rtol=1e-4)
 
 
 def test_an_oversampled_crop_keeps_detail_that_a_reduced_photograph_loses():

@@ -152,10 +152,23 @@ class LossSettings(Section):
     """`mine` is the paper's critic. `regression` predicts that encoder's features by least squares."""
     patch_weight: Annotated[NonNegativeFloat, LATER] = 0
     """Weight of predicting the starting encoder's patch tokens, of the whole view. It doubles a step's work."""
+    blocks_weight: Annotated[NonNegativeFloat, LATER] = 0
+    """Weight of predicting the starting encoder's [CLS] after each of its later blocks, from the student's patches."""
+    blocks_share: Annotated[float, Field(gt=0, le=1), LATER] = 0.75
+    """Share of its blocks, counted from the last, that are predicted."""
     bound: Bound = "donsker-varadhan"
     """The bound on mutual information: `donsker-varadhan` (equation 3) or `infonce` (per row)."""
     normalise_targets: bool = True
     """Give each target patch zero mean and unit variance."""
+
+    def weights(self) -> dict[str, float]:
+        """Of the terms that are added to reconstruction, by their names in the log."""
+        return {
+            "hmi": self.hmi_weight,
+            "aux": self.aux_weight,
+            "patch": self.patch_weight,
+            "blocks": self.blocks_weight,
+        }
 
 
 class OptimizerSettings(Section):

@@ -36,14 +36,31 @@ def take(rows: Tensor, indices: Tensor) -> Tensor:
 
 def encode(vit: VisionTransformer, patches: Tensor, positions: Tensor) -> Tensor:
     """Chosen patches [N, K, 3 * patch_size²] at their positions [N, K] to tokens [N, R + K, D]."""
+    return _normed(vit, vit.blocks(_embedded(vit, patches, positions)))
+
+
+def block_summaries(vit: VisionTransformer, patches: Tensor, positions: Tensor, count: int) -> Tensor:
+    """As `encode`, to the summaries after the last `count` blocks, the last first: [N, count * D]."""
+    tokens, summaries = _embedded(vit, patches, positions), []
+    for block in vit.blocks:
+        tokens = block(tokens)
+        summaries.append(_normed(vit, summary(vit, tokens)))
+    return torch.cat(summaries[::-1][:count], dim=1)
+
+
+def _embedded(vit: VisionTransformer, patches: Tensor, positions: Tensor) -> Tensor:
     embed, prefix = vit.patch_embed, vit.num_prefix_tokens
     tokens = embed.norm(linear(patches, embed.proj.weight.flatten(1), embed.proj.bias))
     # On blank tokens, timm's own method returns the prefix and the position table, wherever a variant keeps them.
     shape = embed.grid_size if vit.dynamic_img_size else (embed.num_patches,)
     table = vit._pos_embed(patches.new_zeros(1, *shape, vit.embed_dim)).expand(len(tokens), -1, -1)
-    tokens = torch.cat([table[:, :prefix], tokens + take(table[:, prefix:], positions)], dim=1)
-    encoded: Tensor = vit.fc_norm(vit.norm(vit.blocks(vit.norm_pre(tokens))))  # one of the last two is the identity
-    return encoded
+    embedded: Tensor = vit.norm_pre(torch.cat([table[:, :prefix], tokens + take(table[:, prefix:], positions)], dim=1))
+    return embedded
+
+
+def _normed(vit: VisionTransformer, tokens: Tensor) -> Tensor:
+    normed: Tensor = vit.fc_norm(vit.norm(tokens))  # one of the two is the identity
+    return normed
 
 
 def summary(vit: VisionTransformer, tokens: Tensor) -> Tensor:

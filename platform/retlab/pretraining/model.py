@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,16 @@ from torch.nn.functional import mse_loss, normalize
 from retlab.config.settings import PretrainSettings
 from retlab.distributed import gather
 from retlab.encoders.preprocessing import Preprocessing
-from retlab.pretraining.autoencoder import Decoder, encode, from_patches, patch_statistics, summary, take, to_patches
+from retlab.pretraining.autoencoder import (
+    Decoder,
+    block_summaries,
+    encode,
+    from_patches,
+    patch_statistics,
+    summary,
+    take,
+    to_patches,
+)
 from retlab.pretraining.critic import Critic
 from retlab.pretraining.regression import Regression
 from retlab.pretraining.schedules import Phase
@@ -56,9 +66,13 @@ class RetMAE(nn.Module):
             self.aux_critic = Critic(width, aux_width, hidden, loss.bound)
         elif loss.aux_weight:
             self.aux_regression = Regression(width, aux_width)
-        if loss.patch_weight:
+        if loss.patch_weight or loss.blocks_weight:
             self.start = copy.deepcopy(encoder).requires_grad_(False)
+        if loss.patch_weight:
             self.patch_regression = Regression(width, width)
+        if loss.blocks_weight:
+            self.predicted_blocks = math.ceil(loss.blocks_share * len(encoder.blocks))
+            self.blocks_regression = Regression(width, self.predicted_blocks * width)
         self.enter(Phase(encoder_trains=True, high_frequency_term=loss.hmi_weight > 0))
 
     def enter(self, phase: Phase) -> None:
@@ -79,47 +93,53 @@ class RetMAE(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """`loss/total`, with each unweighted term, each estimate of mutual information, and the features' spread."""
-        total, tokens, context, patch_targets = self.run_networks(batch)
+        total, tokens, targets = self.run_networks(batch)
         loss, student, terms = self.loss_settings, summary(self.encoder, tokens), {"loss/reconstruction": total}
-        if context is not None:
-            estimate = self.hmi_critic(self.projection(student), context)
+        if "hmi" in targets:
+            estimate = self.hmi_critic(self.projection(student), targets["hmi"])
             terms |= {"loss/hmi": -estimate, "mi/hmi": estimate}
         if loss.aux_weight and loss.aux_form == "mine":
             estimate = self.aux_critic(student, batch.auxiliary)
             terms |= {"loss/aux": -estimate, "mi/aux": estimate}
         elif loss.aux_weight:
             terms["loss/aux"] = self.aux_regression(student, batch.auxiliary)
-        if patch_targets is not None:
-            terms["loss/patch"] = self.patch_regression(tokens[:, self.encoder.num_prefix_tokens :], patch_targets)
-        for name, weight in (("hmi", loss.hmi_weight), ("aux", loss.aux_weight), ("patch", loss.patch_weight)):
+        if "patch" in targets:
+            terms["loss/patch"] = self.patch_regression(tokens[:, self.encoder.num_prefix_tokens :], targets["patch"])
+        if "blocks" in targets:
+            terms["loss/blocks"] = self.blocks_regression(student, targets["blocks"])
+        for name, weight in loss.weights().items():
             if f"loss/{name}" in terms:
                 total = total + weight * terms[f"loss/{name}"]
         return terms | {"loss/total": total, SPREAD: spread(student)}
 
-    def run_networks(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-        """The reconstruction loss, the student's tokens, the teacher's summary, and the start's visible patch tokens.
+    def run_networks(self, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The reconstruction loss, the student's tokens, and each other term's target.
 
         With no collective, it compiles whole.
         """
         patches = to_patches(batch.images, self.patch_size)
-        tokens = encode(self.encoder, self.pixels(patches, batch.visible), batch.visible)
+        visible = self.pixels(patches, batch.visible)
+        tokens = encode(self.encoder, visible, batch.visible)
         target = self.pixels(patches, batch.masked)
         if self.loss_settings.normalise_targets:
             mean, std = patch_statistics(target)
             target = (target - mean) / std
         reconstruction = mse_loss(self.decoder(tokens, batch.visible, batch.masked).float(), target)
 
-        context = patch_targets = None
+        targets = {}
         if self.phase.high_frequency_term:
             assert batch.high_frequency is not None
             with torch.no_grad():
                 seen = encode(self.teacher, self.pixels(patches, batch.high_frequency), batch.high_frequency)
-            context = summary(self.teacher, seen)
+            targets["hmi"] = summary(self.teacher, seen)
         if self.loss_settings.patch_weight:
             whole, prefix = torch.cat([batch.visible, batch.masked], dim=1), self.start.num_prefix_tokens
             with torch.no_grad():
-                patch_targets = encode(self.start, self.pixels(patches, whole), whole)[:, prefix : tokens.shape[1]]
-        return reconstruction, tokens, context, patch_targets
+                targets["patch"] = encode(self.start, self.pixels(patches, whole), whole)[:, prefix : tokens.shape[1]]
+        if self.loss_settings.blocks_weight:
+            with torch.no_grad():
+                targets["blocks"] = block_summaries(self.start, visible, batch.visible, self.predicted_blocks)
+        return reconstruction, tokens, targets
 
     def compile_networks(self, backend: Any = "inductor") -> None:
         compiled = torch.compile(self.run_networks, backend=backend, dynamic=False)

@@ -46,6 +46,11 @@ def plain_loss(model: RetMAE, batch: Batch) -> Tensor:
         with torch.no_grad():
             wanted = take(model.start.fc_norm(model.start.forward_features(images))[:, prefix:], batch.visible)
         loss = loss + settings.patch_weight * _squared_error(model.patch_regression.head, tokens[:, prefix:], wanted)
+    if settings.blocks_weight:
+        depths = range(len(model.start.blocks), 0, -1)[: model.predicted_blocks]
+        with torch.no_grad():
+            each = [summary(model.start, _encode(model.start, images, batch.visible, depth)) for depth in depths]
+        loss = loss + settings.blocks_weight * _squared_error(model.blocks_regression.head, student, torch.cat(each, 1))
     return loss
 
 
@@ -82,8 +87,8 @@ def _squared_error(head: torch.nn.Linear, student: Tensor, target: Tensor) -> Te
     return error
 
 
-def _encode(vit: VisionTransformer, images: Tensor, chosen: Tensor) -> Tensor:
+def _encode(vit: VisionTransformer, images: Tensor, chosen: Tensor, depth: int | None = None) -> Tensor:
     tokens, prefix = vit._pos_embed(vit.patch_embed(images)), vit.num_prefix_tokens
     tokens = torch.cat([tokens[:, :prefix], take(tokens[:, prefix:], chosen)], dim=1)
-    encoded: Tensor = vit.fc_norm(vit.norm(vit.blocks(vit.norm_pre(tokens))))
+    encoded: Tensor = vit.fc_norm(vit.norm(vit.blocks[:depth](vit.norm_pre(tokens))))
     return encoded
