@@ -22,7 +22,12 @@ TINY = {
     "train.batch_size": 8,
     "train.precision": "float32",
 }
-REGRESSIONS = {"loss.aux_form": "regression", "loss.patch_weight": 0.05, "loss.blocks_weight": 0.05}
+REGRESSIONS = {
+    "loss.aux_form": "regression",
+    "loss.patch_weight": 0.05,
+    "loss.blocks_weight": 0.05,
+    "loss.standardise_pairs": True,
+}
 
 
 def tiny_vit(size=48, **arguments):

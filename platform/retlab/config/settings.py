@@ -158,6 +158,8 @@ class LossSettings(Section):
     """Share of its blocks, counted from the last, that are predicted."""
     bound: Bound = "donsker-varadhan"
     """The bound on mutual information: `donsker-varadhan` (equation 3) or `infonce` (per row)."""
+    standardise_pairs: Annotated[bool, LATER] = False
+    """Z-score the critics' inputs over the batch, so that they can tell apart features that differ only slightly."""
     normalise_targets: bool = True
     """Give each target patch zero mean and unit variance."""
 

@@ -26,7 +26,7 @@ from retlab.pretraining.autoencoder import (
     to_patches,
 )
 from retlab.pretraining.critic import Critic
-from retlab.pretraining.regression import Regression
+from retlab.pretraining.regression import Regression, standardised
 from retlab.pretraining.schedules import Phase
 
 SPREAD = "features/spread"
@@ -95,11 +95,12 @@ class RetMAE(nn.Module):
         """`loss/total`, with each unweighted term, each estimate of mutual information, and the features' spread."""
         total, tokens, targets = self.run_networks(batch)
         loss, student, terms = self.loss_settings, summary(self.encoder, tokens), {"loss/reconstruction": total}
+        side = standardised if loss.standardise_pairs else lambda features: features
         if "hmi" in targets:
-            estimate = self.hmi_critic(self.projection(student), targets["hmi"])
+            estimate = self.hmi_critic(self.projection(side(student)), side(targets["hmi"]))
             terms |= {"loss/hmi": -estimate, "mi/hmi": estimate}
         if loss.aux_weight and loss.aux_form == "mine":
-            estimate = self.aux_critic(student, batch.auxiliary)
+            estimate = self.aux_critic(side(student), side(batch.auxiliary))
             terms |= {"loss/aux": -estimate, "mi/aux": estimate}
         elif loss.aux_weight:
             terms["loss/aux"] = self.aux_regression(student, batch.auxiliary)

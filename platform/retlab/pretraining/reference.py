@@ -34,12 +34,13 @@ def plain_loss(model: RetMAE, batch: Batch) -> Tensor:
         target = layer_norm(target, target.shape[-1:], eps=1e-6)
     loss: Tensor = (predicted - target).square().mean(-1).gather(1, batch.masked).mean()
 
+    side = _z_scored if settings.standardise_pairs else lambda features: features
     if batch.high_frequency is not None:
         with torch.no_grad():
-            context = summary(model.teacher, _encode(model.teacher, images, batch.high_frequency))
-        loss = loss - settings.hmi_weight * plain_estimate(model.hmi_critic, model.projection(student), context)
+            context = side(summary(model.teacher, _encode(model.teacher, images, batch.high_frequency)))
+        loss = loss - settings.hmi_weight * plain_estimate(model.hmi_critic, model.projection(side(student)), context)
     if batch.auxiliary is not None and settings.aux_form == "mine":
-        loss = loss - settings.aux_weight * plain_estimate(model.aux_critic, student, batch.auxiliary)
+        loss = loss - settings.aux_weight * plain_estimate(model.aux_critic, side(student), side(batch.auxiliary))
     elif batch.auxiliary is not None:
         loss = loss + settings.aux_weight * _squared_error(model.aux_regression.head, student, batch.auxiliary)
     if settings.patch_weight:
@@ -82,9 +83,12 @@ def plain_step(model: RetMAE, optimizer: torch.optim.Optimizer, batch: Batch, cl
 
 
 def _squared_error(head: torch.nn.Linear, student: Tensor, target: Tensor) -> Tensor:
-    ours, theirs = (batch_norm(side.flatten(0, -2), None, None, training=True, eps=1e-6) for side in (student, target))
-    error: Tensor = (head(ours) - theirs).square().mean()
+    error: Tensor = (head(_z_scored(student)) - _z_scored(target)).square().mean()
     return error
+
+
+def _z_scored(features: Tensor) -> Tensor:
+    return batch_norm(features.flatten(0, -2), None, None, training=True, eps=1e-6)
 
 
 def _encode(vit: VisionTransformer, images: Tensor, chosen: Tensor, depth: int | None = None) -> Tensor:
