@@ -1,5 +1,7 @@
 """The settings that go beyond the paper: regression targets, oversampling and blended exports."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from sklearn.preprocessing import scale
 from retlab.config.loading import load_recipe
 from retlab.data import augment_on_device
 from retlab.data.augment import View, apply_views
+from retlab.errors import UserError
 from retlab.pretraining.autoencoder import block_summaries, to_patches
 from retlab.pretraining.exports import blended, candidate_folder, candidates_of
 from retlab.pretraining.reference import plain_loss
@@ -45,6 +48,19 @@ def test_block_summaries_of_all_patches_are_timms_intermediate_class_tokens():
     found = block_summaries(vit, to_patches(images, 8), torch.arange(36).expand(2, -1), 2)
     second, third = vit.get_intermediate_layers(images.permute(0, 3, 1, 2), 2, return_prefix_tokens=True, norm=True)
     torch.testing.assert_close(found, torch.cat([third[1][:, 0], second[1][:, 0]], 1), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("standardised", [False, True])
+def test_only_standardised_pairs_let_a_critic_see_past_a_large_common_part(standardised):
+    model, batch = build_trainer({"loss.standardise_pairs": standardised}).model, random_batch()
+    shifted = replace(batch, auxiliary=batch.auxiliary + 100 * torch.randn(batch.auxiliary.shape[1]))
+    before, after = (model(one)["mi/aux"].item() for one in (batch, shifted))
+    assert (after == pytest.approx(before, abs=1e-5)) == standardised
+
+
+def test_the_blocks_term_refuses_a_pass_of_one_photograph():
+    with pytest.raises(UserError, match=r"raise train\.batch_size"):
+        load_recipe("mae", {"loss.blocks_weight": 1, "train.batch_size": 1})
 
 
 def test_an_oversampled_crop_keeps_detail_that_a_reduced_photograph_loses():

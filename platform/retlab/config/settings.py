@@ -274,6 +274,8 @@ class PretrainSettings(Section):
             )
         if (self.loss.hmi_weight or self.loss.aux_weight) and train.batch_size < 2 * train.accumulation:
             raise ValueError("mutual information needs two photographs in each pass: raise train.batch_size")
+        if self.loss.blocks_weight and train.batch_size < 2 * train.accumulation:
+            raise ValueError("loss.blocks_weight compares the photographs of a pass: raise train.batch_size")
         return self
 
     def decisive(self) -> dict[str, Any]:

@@ -100,6 +100,7 @@ class RetMAE(nn.Module):
             estimate = self.hmi_critic(self.projection(side(student)), side(targets["hmi"]))
             terms |= {"loss/hmi": -estimate, "mi/hmi": estimate}
         if loss.aux_weight and loss.aux_form == "mine":
+            assert batch.auxiliary is not None
             estimate = self.aux_critic(side(student), side(batch.auxiliary))
             terms |= {"loss/aux": -estimate, "mi/aux": estimate}
         elif loss.aux_weight:
