@@ -169,7 +169,9 @@ def export(
 def tune(
     space: Annotated[
         str,
-        typer.Argument(help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation or data_efficiency."),
+        typer.Argument(
+            help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation, data_efficiency or recipe."
+        ),
     ],
     data: Annotated[
         list[str], typer.Option(metavar="FOLDER", help="Photographs to pre-train on, or with masks. Repeats.")
