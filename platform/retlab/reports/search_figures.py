@@ -19,6 +19,7 @@ from retlab.search.space import Space
 WEIGHTS = ["loss.hmi_weight", "loss.aux_weight"]
 SYMBOLS = dict(zip(WEIGHTS, ("λ hmi", "λ aux"), strict=True))
 MANY_TRIALS = 300
+MOST_KEYS_FOR_LINES = 3  # a line's legend names all the other settings
 
 
 def shown(value: Any) -> str:
@@ -33,6 +34,10 @@ class SearchFigures:
     reference: float
     reference_name: str
 
+    @property
+    def _draws_lines(self) -> bool:
+        return bool(self.space.rows) and len(self.space.keys) <= MOST_KEYS_FOR_LINES
+
     def sensitivity(self) -> str:
         keys = self.space.keys
 
@@ -41,7 +46,7 @@ class SearchFigures:
                 self._against(axis, key, None, self.reference)
                 axis.set(ylabel=self.label)
 
-        return drawn(draw, len(keys), *((2, (5.4, 3.8)) if len(keys) < 3 or self.space.rows else (3, (3.6, 2.9))))
+        return drawn(draw, len(keys), *((2, (5.4, 3.8)) if len(keys) < 3 or self._draws_lines else (3, (3.6, 2.9))))
 
     def by_task(self, start: Mapping[str, float]) -> str:
         """For a space of one setting. `start` has the starting encoder's value of each metric to draw."""
@@ -89,7 +94,7 @@ class SearchFigures:
             return [t.metrics.get(metric, np.nan) for t in candidate.trials] if metric else candidate.scores
 
         place = self._scale(axis, "x", key)
-        if self.space.rows:
+        if self._draws_lines:
             for index, (others, line) in enumerate(self._lines(key).items()):
                 line.sort(key=lambda candidate: place(candidate.values[key]))
                 xs, ys = [place(candidate.values[key]) for candidate in line], [scores(candidate) for candidate in line]
