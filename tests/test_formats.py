@@ -19,7 +19,7 @@ from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.trainer import Trainer
 from retlab.search.journal import Journal
 from retlab.storage import Location
-from support import PROJECT, samples
+from support import PROJECT, digest, samples
 from support.models import random_batch
 
 MODEL = "evaluation/models/dataset.lesions.run.fold0"
@@ -31,14 +31,14 @@ def stored(request, tmp_path):
 
 
 def test_each_finished_job_is_recognised_and_returned(stored):
-    before = {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()}
+    before = {path: digest(path) for path in stored.rglob("*") if path.is_file()}
     assert samples.pretrain(stored).images_seen == 32
     assert samples.evaluate(stored).leaderboard[0]["encoder"] == "run"
     assert samples.analyze(stored).tables["token_subsets"]
     search = samples.tune(stored)
     assert search.best_score == max(trial.score for trial in Journal(Location.of(stored / "search/journal")).trials)
     assert load_recipe(search.recipe).frequency.cutoff == search.best["frequency.cutoff"]
-    assert {path: path.read_bytes() for path in stored.rglob("*") if path.is_file()} == before
+    assert {path: digest(path) for path in stored.rglob("*") if path.is_file()} == before
 
 
 def test_the_dataset_and_the_encoder_give_the_stored_features_and_predictions(stored):

@@ -10,6 +10,7 @@ from retlab import tracking
 from retlab.data.dataset import Dataset
 from retlab.data.synthetic import write_synthetic_photographs
 from retlab.storage import Location
+from support import digest
 from support.processes import kill_family, wait_until
 from support.site import BUCKET, Site
 
@@ -78,7 +79,7 @@ def checkpoint(name, step):
 
 
 def weights(name):
-    return Location.of(f"{BUCKET}/{name}/encoder/model.safetensors").read_bytes()
+    return digest(Location.of(f"{BUCKET}/{name}/encoder/model.safetensors"))
 
 
 def tracked(name):

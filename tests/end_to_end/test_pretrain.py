@@ -13,6 +13,7 @@ from retlab import tracking
 from retlab.data.synthetic import synthetic_eye
 from retlab.records import read_record
 from retlab.storage import Location
+from support import digest
 
 SETTINGS = {
     "train": {"steps": 60, "batch_size": 16, "checkpoint_every": 20, "keep_checkpoints": 3},
@@ -42,7 +43,7 @@ def pretrain(sources, out, **changes):
 
 
 def last_weights(run):
-    return Path(run, "last" if Path(run, "last").is_dir() else "encoder", "model.safetensors").read_bytes()
+    return digest(Path(run, "last" if Path(run, "last").is_dir() else "encoder", "model.safetensors"))
 
 
 def history(run, metric):

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from retlab.pretraining.events import Caution, Finished, Saved, Started, Stepped
 from retlab.pretraining.model import SPREAD
+from support import digest
 from support.ranks import STEPS, SWITCH, Faults, run_ranks
 
 WORKERS = 3  # with two, the order of a sum couldn't matter
@@ -33,7 +34,7 @@ def checkpoint(folder, step):
 
 
 def weights(folder):
-    return (folder / "encoder/model.safetensors").read_bytes()
+    return digest(folder / "encoder/model.safetensors")
 
 
 def resumed_after(outcome):
@@ -103,9 +104,9 @@ def test_a_run_whose_checkpoints_are_all_damaged_doesnt_quietly_start_again(data
 
 
 def test_a_full_disk_is_named_and_the_last_checkpoints_stay(dataset, after_nine_steps, tmp_path):
-    before = {file: file.read_bytes() for file in after_nine_steps}
+    before = {file: digest(file) for file in after_nine_steps}
     assert "the disk is full" in run_ranks(dataset, tmp_path, 1, Faults(disk_full_at_checkpoint=12)).errors[0]
-    assert {file: file.read_bytes() for file in (tmp_path / "checkpoints").iterdir()} == before
+    assert {file: digest(file) for file in (tmp_path / "checkpoints").iterdir()} == before
 
 
 def test_one_ranks_bad_loss_skips_the_step_on_all(dataset, after_nine_steps, tmp_path):

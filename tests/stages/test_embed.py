@@ -3,7 +3,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import retlab
+from retlab.data.corpus import Corpus
+from retlab.data.dataset import Dataset
 from retlab.stages import features
+from retlab.storage import Location
 from support.models import tiny_vit
 
 
@@ -31,3 +34,15 @@ def test_an_embed_that_is_cut_off_goes_on_from_what_it_cached(dataset, tmp_path,
     retlab.embed(encoder, dataset, tmp_path / "whole.parquet", **options)
     resumed, whole = (pq.read_table(tmp_path / f"{name}.parquet")["features"] for name in ("features", "whole"))
     np.testing.assert_allclose(resumed.to_pylist(), whole.to_pylist(), atol=1e-5)
+
+
+def test_cached_features_never_change(cluster, dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("RETLAB_HOME", str(tmp_path))
+    encoder, corpus = tiny_vit(), Corpus.of([Dataset.open(Location.of(dataset))]).distinct()
+    first = features.features_of(cluster, encoder, corpus.take(np.arange(8)))
+    for value in range(1, 13):  # the cache's files are read in a random order
+        offered = np.full((len(corpus), first.shape[1]), value, np.float32)
+        features.remember_features(encoder.fingerprint, "auto", corpus, offered)
+    found = features.features_of(cluster, encoder, corpus)
+    np.testing.assert_array_equal(found[:8], first)
+    np.testing.assert_array_equal(found[8:], 1)

@@ -53,16 +53,19 @@ def features_of(
         known.update(zip(digests, features, strict=True))
         unsaved += digests
         if len(unsaved) >= ROWS_PER_CACHE_FILE or time.monotonic() - saved_at > SECONDS_PER_CACHE_FILE:
-            remember_features(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
+            _write_cache(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
             unsaved, saved_at = [], time.monotonic()
     if unsaved:
-        remember_features(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
+        _write_cache(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
     return np.stack([known[digest] for digest in corpus.fingerprint])
 
 
-def remember_features(weights: str, precision: Precision, fingerprints: list[bytes], features: Features) -> None:
-    table = pa.table({"fingerprint": fingerprints, "features": feature_column(features)})
-    (_cache(weights, precision) / f"{uuid.uuid4().hex}.parquet").write_table(table)
+def remember_features(weights: str, precision: Precision, corpus: Corpus, features: Features) -> None:
+    """Add those that the cache lacks. Another batch gives other last bits, and a resumed run must read what it did."""
+    known = _read_cache(_cache(weights, precision), corpus.fingerprint)
+    new = np.flatnonzero([digest not in known for digest in corpus.fingerprint])
+    if len(new):
+        _write_cache(weights, precision, corpus.fingerprint[new].tolist(), features[new])
 
 
 def feature_column(features: Features) -> pa.Array:
@@ -86,6 +89,11 @@ def _embed(
 
 def _cache(weights: str, precision: Precision) -> Location:
     return workspace.cache_folder() / f"features/{weights}-{precision}"
+
+
+def _write_cache(weights: str, precision: Precision, fingerprints: list[bytes], features: Features) -> None:
+    table = pa.table({"fingerprint": fingerprints, "features": feature_column(features)})
+    (_cache(weights, precision) / f"{uuid.uuid4().hex}.parquet").write_table(table)
 
 
 def _read_cache(cache: Location, wanted: NDArray[np.bytes_]) -> dict[bytes, Features]:

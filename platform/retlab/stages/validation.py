@@ -63,7 +63,7 @@ class Validation:
 
     def probe(self, features: Features, weights: str) -> dict[str, float]:
         """Metrics for MLflow. The features are cached under the weights' fingerprint, for the final comparison."""
-        remember_features(weights, self.plan.settings.features.precision, self.corpus.fingerprint.tolist(), features)
+        remember_features(weights, self.plan.settings.features.precision, self.corpus, features)
         self._measured[weights] = self.measure(features)
         return self._measured[weights]
 
