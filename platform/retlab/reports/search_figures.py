@@ -162,7 +162,7 @@ class SearchFigures:
         return float
 
     def _levels(self, key: str) -> list[Any]:
-        values = {candidate.values[key] for candidate in self.candidates}
+        values = {str(c.values[key]): c.values[key] for c in self.candidates}.values()  # a list can't be hashed
         return sorted(values, key=lambda value: (0, value, "") if is_number(value) else (1, 0, str(value)))
 
     def _reference(self, axis: Any, value: float) -> None:

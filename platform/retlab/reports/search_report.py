@@ -14,7 +14,7 @@ from retlab.search.ranking import Candidate, importance
 from retlab.search.space import Space
 
 ROWS_SHOWN = {"grid": 100, "tpe": 10, "notes": 50}
-MACRO_AUPRC = "validation/macro_auprc"
+OTHER_METRICS = {"validation/macro_held_out_auroc": "Held-out AUROC", "validation/macro_auprc": "Macro AUPRC"}
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,15 @@ def _ranking(space: Space, candidates: Sequence[Candidate], findings: Findings) 
         return sum(trial.metrics.get(metric, float("nan")) for trial in candidate.trials) / len(candidate.trials)
 
     trained = bool(findings.start)
-    extra = ["SD over seeds", "Macro AUPRC", "Photographs"] if trained else []
+    metrics = {name: title for name, title in OTHER_METRICS.items() if name in findings.start}
+    extra = ["SD over seeds", *metrics.values(), "Photographs"] if trained else []
     rows = [["Trials", *(key.removeprefix("frequency.") for key in space.keys), findings.label, *extra]]
     for one in candidates[: ROWS_SHOWN["grid" if space.rows else "tpe"]]:
         numbers = ", ".join(str(trial.number) for trial in one.trials) + (f" ({one.lost} lost)" if one.lost else "")
         rows.append([numbers, *(shown(one.values[key]) for key in space.keys), f"{one.mean:.4f}"])
         if trained:
             sd = "" if one.sd is None else f"{one.sd:.4f}"
-            rows[-1] += [sd, f"{mean(one, MACRO_AUPRC):.4f}", f"{mean(one, 'photographs'):.0f}"]
+            rows[-1] += [sd, *(f"{mean(one, name):.4f}" for name in metrics), f"{mean(one, 'photographs'):.0f}"]
     own = ["" if trained else shown(space.own_value(key)) for key in space.keys]
-    rest = ["", f"{findings.start[MACRO_AUPRC]:.4f}", ""] if trained else []
+    rest = ["", *(f"{findings.start[name]:.4f}" for name in metrics), ""] if trained else []
     return [*rows, [findings.reference_name, *own, f"{findings.reference:.4f}", *rest]]
