@@ -230,7 +230,7 @@ def encoders() -> None:
 
 @app.command()
 def benchmark(
-    recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "small",
+    recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "careful",
     data: Data = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side, or the baseline's trials.")] = 24,
     work: Annotated[

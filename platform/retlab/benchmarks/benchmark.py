@@ -28,7 +28,7 @@ NOT_IN_ALL = ("scale", "filter-search")
 
 
 def benchmark(
-    recipe: PathLike = "small",
+    recipe: PathLike = "careful",
     data: Sequence[PathLike] | PathLike = (),
     steps: int = 24,
     *,
