@@ -5,4 +5,4 @@ search:
 tpe:
   loss.hmi_weight: {low: 0.001, high: 3, log: true}
   loss.aux_weight: {low: 0.001, high: 3, log: true}
-  optimizer.lr: {low: 3.0e-6, high: 3.0e-4, log: true}
+  optimizer.lr: {low: 1.0e-5, high: 6.0e-4, log: true}

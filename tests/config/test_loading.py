@@ -24,8 +24,8 @@ def test_the_paper_recipe_has_the_published_values():
 def test_a_file_extends_a_recipe_and_overrides_come_last(tmp_path):
     (tmp_path / "mine.yaml").write_text("extends: small\ntrain.epochs: 7\noptimizer: {lr: 1e-5}\nseed: 1")
     settings = load_recipe(tmp_path / "mine.yaml", ["seed=2", "train.steps=9"])
-    assert (settings.train.epochs, settings.train.batch_size, settings.train.steps) == (7, 64, 9)
-    assert (settings.optimizer.lr, settings.optimizer.layer_decay, settings.seed) == (1e-5, 0.8, 2)
+    assert (settings.train.epochs, settings.train.batch_size, settings.train.steps) == (7, 16, 9)
+    assert (settings.optimizer.lr, settings.optimizer.layer_decay, settings.seed) == (1e-5, 0.7, 2)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,6 @@ model:
   decoder_width: 192
   decoder_heads: 3
 train:
-  epochs: 5
-  batch_size: 64
+  epochs: 1
+  batch_size: 16
   checkpoint_every: 25
