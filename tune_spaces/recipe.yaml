@@ -1,4 +1,4 @@
-# The search for the default recipe, in the order of its table in docs/results.md. Trials cost about the same arithmetic.
+# The search for the default recipe, in the order of its table in docs/results.md.
 search: {recipe: careful, score_on: cross-validation}
 set:
   model.mask_ratio: 0.25
@@ -30,3 +30,13 @@ rows:
     model.mask_ratio: 0.8
     augment.min_scale: 0.2
     train: {batch_size: 64, steps: 60}
+  # Changes to the first row again.
+  - {train.steps: 327}
+  - {train.steps: 327, loss.blocks_weight: 3, optimizer.lr: 2.0e-4}
+  - {loss.patch_weight: 1}
+  - augment: {min_scale: 0.9, brightness: 0.1, contrast: 0.1, saturation: 0.1}
+  - augment: {min_scale: 0.9, brightness: 0.1, contrast: 0.1, saturation: 0.1}
+    model.mask_ratio: 0.1
+    loss: {hmi_weight: 0.1, blocks_weight: 3}
+  # The winner.
+  - {export: {ema: true, other_blends: [0.5]}, loss.teacher_momentum: 0.9}

@@ -38,7 +38,7 @@ def test_every_shipped_space_loads():
         "loss_weights_tpe": 40,
         "ablation": 12,
         "data_efficiency": 21,
-        "recipe": 12,
+        "recipe": 18,
     }
 
 

@@ -13,6 +13,6 @@ optimizer:
   layer_decay: 0.8
   freeze_encoder: 0.15
 train:
-  epochs: 5
+  epochs: 4
   batch_size: 64
   checkpoint_every: 25

@@ -26,9 +26,9 @@ class Arm:
 
 ARMS = {
     "default": Arm("The default recipe", "small"),
-    "mae": Arm("MAE", "careful", NO_AUX | {"loss.hmi_weight": 0, "train.epochs": 6}),
+    "mae": Arm("MAE", "careful", NO_AUX | {"loss.hmi_weight": 0, "train.epochs": 5}),
     "retmae": Arm("RetMAE", "careful", NO_AUX),
-    "retmae-aux": Arm("RetMAE, auxiliary term", "careful", {"train.epochs": 4}),
+    "retmae-aux": Arm("RetMAE, auxiliary term", "careful", {"train.epochs": 3}),
     "paper": Arm(
         "RetMAE, the paper's settings",
         "careful",
