@@ -57,14 +57,6 @@ def test_the_same_command_returns_and_another_is_refused(search, dataset):
         retlab.tune(space, dataset, search.out, overrides="train.steps=7")
 
 
-def test_a_deleted_report_is_written_again_with_no_new_trial(search, dataset):
-    report, trials = Path(search.out, "report.html"), Path(search.out, "trials.csv").read_text()
-    report.unlink()
-    assert retlab.tune(Path(search.out).with_name("space.yaml"), dataset, search.out) == search
-    assert "λ sensitivity" in report.read_text()
-    assert Path(search.out, "trials.csv").read_text() == trials
-
-
 def test_a_larger_share_of_the_data_only_adds_photographs(dataset):
     everything = select_for_pretraining([Dataset.open(Location.of(dataset))], False)
     small, large, other = (set(everything.share(*how).corpus.fingerprint) for how in ((0.25, 0), (0.5, 0), (0.5, 1)))

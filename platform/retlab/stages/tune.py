@@ -88,8 +88,7 @@ def tune(
         datasets, probed = [opened[source] for source in sources], [opened[source] for source in labelled]
         inputs |= {"data": [one.fingerprint for one in datasets], "eval": [one.fingerprint for one in probed]}
         earlier = existing_record(folder, "search", inputs)
-        reported = earlier and earlier.complete and (folder / "report.html").is_file()
-        if reported and len(Journal(folder / "journal").trials) >= found.trials:
+        if earlier and earlier.complete and len(Journal(folder / "journal").trials) >= found.trials:
             say("This search has already finished.")
             tracking.send_waiting(folder, warn)
         else:
