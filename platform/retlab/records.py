@@ -67,7 +67,7 @@ def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> R
             raise UserError(f"{folder} already holds files that aren't a retlab {kind}. Choose another --out.")
         return None
     if record.kind != kind:
-        raise UserError(f"{folder} holds a retlab {record.kind}, not a {kind}. Choose another --out.")
+        raise UserError(f"{folder} holds a retlab {record.kind}, not a retlab {kind}. Choose another --out.")
     before = flatten({key: record.inputs.get(key) for key in inputs})
     now = flatten(json.loads(json.dumps(inputs)))
     changes = [
@@ -77,7 +77,7 @@ def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> R
     ]
     if changes:
         remedy = "Choose another --out, or repeat the earlier command to resume it."
-        raise UserError("\n".join([f"{folder} holds a {kind} that was made differently:", *changes, remedy]))
+        raise UserError("\n".join([f"{folder} holds a retlab {kind} that was made differently:", *changes, remedy]))
     return record
 
 
