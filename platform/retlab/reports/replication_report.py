@@ -28,7 +28,7 @@ def replication_report(summary: Mapping[str, Any]) -> str:
         title="Does pre-training help?",
         answer=summary["answer"],
         picture=gain_figure(summary["study"]) if summary["study"] else "",
-        study=_study_tables(summary["study"]),
+        study={title: _stacked(cells) for title, cells in _study_tables(summary["study"]).items()},
         claims=_claim_table(summary["claims"]),
         published=_published_tables(summary["published"]),
         missing=summary["missing"],
@@ -65,6 +65,11 @@ def _study_tables(rows: Sequence[Row]) -> dict[str, Cells]:
         body = [[title_of(arm), *map(_score, own), _number(own[-1]["seed_sd"])] for arm, own in by_arm.items()]
         tables[f"{_labels(budget)}: the start's AUROC, and each arm's gain"] = [["", *tasks, "SD over seeds"], *body]
     return tables
+
+
+def _stacked(cells: Cells) -> Cells:
+    """Each interval under its figure, so that the macro column fits on the page."""
+    return [[name, *(cell.replace(" (", "\n(") for cell in figures)] for name, *figures in cells]
 
 
 def _claim_table(rows: Sequence[Row]) -> dict[str, Cells]:
