@@ -30,7 +30,7 @@ class PretrainResult:
     """`summary.json` holds the same, apart from `out`."""
 
     out: str
-    steps: int
+    steps: int  # the ViT's, which are none with `views.train_vit` false
     images_seen: int
     images_per_second: float
     data_wait_share: float
@@ -67,11 +67,13 @@ class PretrainResult:
         opened_by = ", which `retlab ui` opens" if tracking.is_on_this_machine() else ""
         faults = f"Warning: {self.skipped_steps} steps were skipped as not finite.\n" if self.skipped_steps else ""
         faults += f"Warning: the features had collapsed at step {self.collapsed_at}.\n" if self.collapsed_at else ""
+        trained = f"Trained {self.steps} steps on {self.photographs} {kind}, at {self.images_per_second:.1f} images/s."
+        joined = f"Learnt further views from {self.photographs} {kind}, and left the ViT as it was."
         return (
-            f"Trained {self.steps} steps on {self.photographs} {kind}, at {self.images_per_second:.1f} images/s.\n"
+            f"{trained if self.steps else joined}\n"
             f"Hardware: {self.trained_on}\n"
             f"Run:      {self.out}\n"
-            f"Picture:  {self.out}/preview.png\n"
+            f"Picture:  {self.out}/{'preview.png' if self.steps else 'lesions.png'}\n"
             f"Encoder:  {loader if Location(self.out).is_local else self.encoder}\n"
             f"Tracking: {tracking.shown_uri()}{opened_by}\n"
             f"{faults}{self._verdict()}retlab is for research, not for diagnosis."

@@ -11,12 +11,15 @@ import yaml
 from pydantic import ValidationError
 
 from retlab import workspace
-from retlab.config.settings import PretrainSettings, Section
+from retlab.config.settings import OPERATION, PretrainSettings, Section
 from retlab.errors import UserError
 from retlab.records import flatten
 from retlab.storage import Location, PathLike
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+VIT_TRAINING = ("model.", "augment.", "frequency.", "loss.", "optimizer.", "train.", "export.")
+NOT_ONLY_FOR_TRAINING = {"model.encoder", "model.image_size", "train.use_held_out", "train.data_fraction"}
+NOT_ONLY_FOR_TRAINING |= {f"train.{name}" for name in (*OPERATION, "precision")}
 Overrides = Mapping[str, Any] | Iterable[str] | None
 SectionT = TypeVar("SectionT", bound=Section)
 
@@ -30,8 +33,8 @@ def load_recipe(recipe: Sequence[PathLike] | PathLike, overrides: Overrides = No
     first, *layers = map(_find_recipe, workspace.several(recipe))
     tree = _extended(_read_recipe(first), first)
     for layer in map(_read_recipe, layers):
-        tree = _merged(tree, {key: value for key, value in layer.items() if key != "extends"})
-    return resolve(PretrainSettings, overrides, tree)
+        tree = _layered(tree, {key: value for key, value in layer.items() if key != "extends"})
+    return resolve(PretrainSettings, None, _layered(tree, parse_overrides(overrides)))
 
 
 def resolve(schema: type[SectionT], overrides: Overrides, base: Mapping[str, Any] | None = None) -> SectionT:
@@ -88,7 +91,17 @@ def _extended(tree: dict[str, Any], file: Location, depth: int = 0) -> dict[str,
     if parent and not isinstance(parent, dict):
         file = _find_recipe(str(parent), file.parent)
         parent = _read_recipe(file)
-    return _merged(_extended(parent, file, depth + 1) if parent else {}, tree)
+    return _layered(_extended(parent, file, depth + 1) if parent else {}, tree)
+
+
+def _layered(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Whoever says how the ViT is trained wants it trained, even over a recipe that leaves it alone."""
+    tree, changed = _merged(recipe, changes), flatten(nested(changes))
+    is_wanted = any(key.startswith(VIT_TRAINING) for key in changed.keys() - NOT_ONLY_FOR_TRAINING)
+    is_left_alone = flatten(tree).get("views.train_vit") is False and "views.train_vit" not in changed
+    if is_left_alone and (is_wanted or changed.get("views.join") is False):
+        return _merged(tree, {"views.train_vit": True})
+    return tree
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:

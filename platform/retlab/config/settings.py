@@ -429,16 +429,26 @@ class ExportSettings(Section):
 
 
 class JoinedViewSettings(Section):
-    """Further views of a photograph, which join the ViT once it is trained."""
+    """Further views of a photograph, which join the ViT at the end of a run."""
 
     join: bool = False
     """Make `RUN/encoder` read several blocks, the optic disc, and a lesion network that the run also trains."""
+    textures: Annotated[bool, LATER] = False
+    """Also look closely at the macula, and read each view's texture: the covariance of its patch tokens."""
+    train_vit: Annotated[bool, LATER] = True
+    """False leaves the ViT as it starts. A later change to how it is trained, such as `train.epochs`, makes it true."""
     lesion_steps: PositiveInt = 1500
-    """The lesion network's steps, but at most 15 for each of the run's."""
+    """The lesion network's steps, but at most 15 for each of the ViT's, if that is trained."""
     lesion_width: Annotated[int, Field(ge=2)] = 32
     """Channels of its convolutions."""
     features: PositiveInt = 768
     """How many features the views are mixed into."""
+
+    @model_validator(mode="after")
+    def _something_is_learnt(self) -> Self:
+        if not self.join and not self.train_vit:
+            raise ValueError("with both join and train_vit false, a run would learn nothing")
+        return self
 
 
 class TrackingSettings(Section):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,11 +19,11 @@ from retlab.encoders.weights import Tensors
 
 JOINED = "joined"  # stands where another encoder has its read-out's name
 WIDEST_READOUT = "blocks+patches"
-DISC_WEIGHT, LESION_WEIGHT = 0.5, 0.4  # each view's total variance, beside the whole view's 1
 INPUT = Preprocessing(448, mean=(0, 0, 0), std=(1, 1, 1))
 COARSE = 56  # the side at which the disc is looked for, and the blurs' deviations are given
 DISC_CROP = 9 / 32  # of the photograph's side, or about two discs
 DISC_BLUR, SURROUND_BLUR, MARGIN = 1.8, 7, 15  # the disc is not within the margin of the top or the bottom
+Place = tuple[int, int, int]  # a square's top, left and side
 
 
 class JoinedNetwork(nn.Module):
@@ -33,6 +33,7 @@ class JoinedNetwork(nn.Module):
     every ONNX runtime computes alike.
     """
 
+    WEIGHTS: ClassVar[dict[str, float]] = {"whole": 1, "disc": 0.5, "lesions": 0.4}  # each part's total variance
     to_whole: Tensor
     to_disc_grid: Tensor
     blurs: Tensor
@@ -61,8 +62,8 @@ class JoinedNetwork(nn.Module):
         self.disc_side = disc_grid * patch
         apart = torch.arange(COARSE)[:, None] - torch.arange(COARSE)
         fixed = {
-            "to_whole": _resizing(INPUT.size, fit.size),
-            "to_disc_grid": torch.kron(*[_resizing(fit.size // patch, disc_grid)] * 2),
+            "to_whole": resizing(INPUT.size, fit.size),
+            "to_disc_grid": torch.kron(*[resizing(fit.size // patch, disc_grid)] * 2),
             "blurs": torch.stack([(-((apart / deviation) ** 2) / 2).exp() for deviation in (DISC_BLUR, SURROUND_BLUR)]),
             "mean": torch.tensor(fit.mean)[:, None, None],
             "std": torch.tensor(fit.std)[:, None, None],
@@ -72,11 +73,8 @@ class JoinedNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[N, 3, 448, 448] to [N, D]."""
-        with torch.autocast(images.device.type, enabled=False):
-            whole = (self.to_whole @ images @ self.to_whole.T).clamp(0, 1)
-        parts = [self.whole((whole - self.mean) / self.std)]
-        if self.disc:
-            parts.append(self.whole.from_tokens(self._disc_tokens((self._disc_crop(images) - self.mean) / self.std)))
+        images = self.oriented(images, images)
+        parts = self._vit_features(images)
         if self.lesions:
             parts.append(self.lesions(images))
         features = torch.cat([part.float() for part in parts], 1)
@@ -92,9 +90,17 @@ class JoinedNetwork(nn.Module):
 
     def shares(self) -> NDArray[np.float64]:
         """Of the variance that a classifier should see, for each of those features. They sum to 1."""
-        weights = {"whole": 1, "disc": DISC_WEIGHT, "lesions": LESION_WEIGHT}
-        shares = np.concatenate([np.full(width, weights[view] / width) for view, width in self.widths().items()])
+        shares = np.concatenate([np.full(width, self.WEIGHTS[view] / width) for view, width in self.widths().items()])
         return np.asarray(shares / shares.sum())
+
+    def oriented(self, images: Tensor, planes: Tensor) -> Tensor:
+        """`planes` [N, C, H, W], mirrored where the network mirrors `images`. Twice gives them back."""
+        return planes
+
+    def places(self, image: Tensor) -> list[Place]:
+        """What each of the ViT's passes sees of one oriented photograph [1, 3, 448, 448], in their order."""
+        top, left = map(int, self.disc_corner(image))
+        return [(0, 0, INPUT.size), (top, left, self.disc_side)][: 1 + self.disc]
 
     def disc_corner(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The top and left [N] of the crop around the brightest spot of the disc's size. A reflection can mislead."""
@@ -112,14 +118,24 @@ class JoinedNetwork(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.fit}, disc={self.disc}"
 
+    def _vit_features(self, images: Tensor) -> list[Tensor]:
+        whole = self.whole(self._fitted(images, self.to_whole))
+        return [whole, self.whole.from_tokens(self._disc_tokens(images))] if self.disc else [whole]
+
+    def _fitted(self, images: Tensor, resize: Tensor) -> Tensor:
+        """At the ViT's size, and normalised for it."""
+        with torch.autocast(images.device.type, enabled=False):
+            return ((resize @ images @ resize.T).clamp(0, 1) - self.mean) / self.std
+
     def _disc_crop(self, images: Tensor) -> Tensor:
         span = torch.arange(self.disc_side, device=images.device)
         rows, columns = ((first[:, None] + span).clamp(0, INPUT.size - 1) for first in self.disc_corner(images))
         band = images.gather(2, rows[:, None, :, None].expand(-1, 3, -1, INPUT.size))
         return band.gather(3, columns[:, None, None].expand(-1, 3, self.disc_side, -1))
 
-    def _disc_tokens(self, crops: Tensor) -> Tensor:
+    def _disc_tokens(self, images: Tensor) -> Tensor:
         """The first block's input, with the position table resized to the crop's grid."""
+        crops = (self._disc_crop(images) - self.mean) / self.std
         vit: Any = self.whole.vit
         embed, prefix = vit.patch_embed, prefix_length(vit)
         shape = embed.grid_size if vit.dynamic_img_size else (embed.num_patches,)
@@ -129,6 +145,6 @@ class JoinedNetwork(nn.Module):
         return tokens
 
 
-def _resizing(before: int, after: int) -> Tensor:
+def resizing(before: int, after: int) -> Tensor:
     """[after, before]: bicubic resampling along one axis, as Pillow does it."""
     return interpolate(torch.eye(before)[None, None], (after, before), mode="bicubic", antialias=True)[0, 0]

@@ -47,16 +47,24 @@ class ReadOut(nn.Module):
 
     def from_tokens(self, embedded: Tensor) -> Tensor:
         """The same, from the first block's input."""
-        vit, parts = self.vit, list[Tensor]()
-        cls_alone = forward.pools_cls(vit) and not self.reading.patches
-        for index, tokens in enumerate(forward.block_outputs(vit, embedded, cls_alone)):
-            if index in self.read:
-                found = [forward.pooled(vit, tokens[:, :1] if cls_alone else tokens)]
-                if self.reading.patches:
-                    patches = forward.normed(vit, tokens[:, forward.prefix_length(vit) :])
-                    found += [patches.mean(1), patches.amax(1)]
-                parts = found + parts
-        return torch.cat(parts, 1)
+        return self.pool(self.outputs(embedded))
+
+    def outputs(self, embedded: Tensor) -> list[Tensor]:
+        """The tokens after each block that is read, the last first. Only [CLS], where nothing else is pooled."""
+        cls_alone = forward.pools_cls(self.vit) and not self.reading.patches
+        blocks = enumerate(forward.block_outputs(self.vit, embedded, cls_alone))
+        return [tokens[:, :1] if cls_alone else tokens for index, tokens in blocks if index in self.read][::-1]
+
+    def patches(self, outputs: list[Tensor]) -> Tensor:
+        """[N, blocks, L, D], through the final norm."""
+        prefix = forward.prefix_length(self.vit)
+        return torch.stack([forward.normed(self.vit, tokens[:, prefix:]) for tokens in outputs], 1)
+
+    def pool(self, outputs: list[Tensor]) -> Tensor:
+        parts = [torch.stack([forward.pooled(self.vit, tokens) for tokens in outputs], 1)]
+        if self.reading.patches:
+            parts += [(patches := self.patches(outputs)).mean(2), patches.amax(2)]
+        return torch.cat(parts, 2).flatten(1)
 
     def usual(self, features: Tensor) -> Tensor:
         """The part of its features that the ViT alone would give."""

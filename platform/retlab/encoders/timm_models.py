@@ -19,11 +19,13 @@ from retlab.encoders.joined import INPUT, JOINED, JoinedNetwork
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import READINGS, ReadOut
+from retlab.encoders.textured import TexturedNetwork
 from retlab.encoders.weights import Tensors, load_strictly, read_tensors
 from retlab.errors import UserError
 from retlab.storage import Location
 
 CONFIG, WEIGHTS, LESIONS, MIXING = "config.json", "model.safetensors", "lesions", "mixing/mixing.safetensors"
+TEXTURES = "textures/bases.safetensors"
 CROP_MODES: dict[str, Any] = {"center": "crop", "squash": "stretch", "border": "pad"}
 Built = TypeVar("Built")
 
@@ -61,6 +63,9 @@ class TimmEncoder(Encoder):
             if joined.weight is not None and joined.centre is not None:
                 config["retlab_views"]["mixed"] = True
                 (folder / MIXING).write_bytes(save({"centre": joined.centre.cpu(), "weight": joined.weight.cpu()}))
+            if isinstance(joined, TexturedNetwork):
+                config["retlab_views"]["textures"] = True
+                (folder / TEXTURES).write_bytes(save({view: basis.cpu() for view, basis in joined.bases().items()}))
             if joined.lesions:
                 as_lesion_encoder(joined.lesions).save(folder / LESIONS)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.backbone.state_dict().items()}
@@ -88,13 +93,18 @@ class TimmEncoder(Encoder):
         return f"{self.architecture} {json.dumps(arguments, sort_keys=True)}"
 
 
-def join_views(whole: TimmEncoder, disc: bool, lesions: Encoder | None, mixing: Tensors | None = None) -> TimmEncoder:
-    """`whole` is a ViT with a read-out. The result shares its weights."""
+def join_views(
+    whole: TimmEncoder, disc: bool, lesions: Encoder | None, mixing: Tensors | None = None, bases: Tensors | None = None
+) -> TimmEncoder:
+    """`whole` is a ViT with a read-out. The result shares its weights. With `bases`, it reads the views' textures."""
     if lesions and not isinstance(lesions.model, LesionNetwork):
         raise UserError(f"'{lesions.name}' isn't a lesion network. `retlab lesions` trains one.")
     assert isinstance(whole.model, ReadOut)
     finder: Any = lesions and lesions.model
-    network = JoinedNetwork(whole.model, whole.preprocessing, disc, finder, mixing)
+    if bases is None:
+        network = JoinedNetwork(whole.model, whole.preprocessing, disc, finder, mixing)
+    else:
+        network = TexturedNetwork(whole.model, whole.preprocessing, finder, bases, mixing)
     return replace(whole, model=network, preprocessing=INPUT, origin=replace(whole.origin, loaded_as=None))
 
 
@@ -135,7 +145,9 @@ def from_folder(name: str, folder: Location, size: int | None, model_args: dict[
     if not (views := config.get("retlab_views")):
         return encoder
     lesions = from_folder(name, folder / LESIONS, None, {}) if views["lesions"] else None
-    return join_views(encoder, views["disc"], lesions, read_tensors(folder / MIXING) if views.get("mixed") else None)
+    mixing = read_tensors(folder / MIXING) if views.get("mixed") else None
+    bases = read_tensors(folder / TEXTURES) if views.get("textures") else None
+    return join_views(encoder, views["disc"], lesions, mixing, bases)
 
 
 def from_tensors(

@@ -49,7 +49,7 @@ def heat_maps(model: Model, pixels: NDArray[np.uint8], classes: Sequence[int]) -
         images = encoder.normalise(torch.tensor(pixels[None], device=encoder.device))
         logits = network(images.requires_grad_())[0]
         joined = encoder.model if isinstance(encoder.model, JoinedNetwork) else None
-        depth = len(tokens) // (2 if joined and joined.disc else 1)
+        depth = len(tokens) // (len(joined.places(images)) if joined else 1)
         passes = [tokens[first : first + depth] for first in range(0, len(tokens), depth or 1)]
         views = [blocks[-math.ceil(LATE_SHARE * depth) :] for blocks in passes]
         views += [maps] if maps and (not views or (joined and joined.lesions)) else []
@@ -69,13 +69,12 @@ def _overlaid(network: JoinedNetwork, images: Tensor, views: list[Tensor]) -> Te
     """Each view's evidence is spread over the pixels that it saw, and gathered into cells."""
     size = images.shape[-1]
     canvas = images.new_zeros(3 * size, 3 * size)  # the disc's crop may reach beyond the photograph
-    for number, evidence in enumerate(views):
-        is_disc = network.disc and number == 1
-        top, left = (size + int(first) for first in (network.disc_corner(images) if is_disc else (0, 0)))
-        side = network.disc_side if is_disc else size
+    places = [*network.places(network.oriented(images, images)), (0, 0, size)]  # the last is the lesion network's
+    for evidence, (top, left, side) in zip(views, places, strict=False):
         spread = interpolate(evidence[None, None], (side, side), mode="bilinear")[0, 0]
-        canvas[top : top + side, left : left + side] += spread * evidence.numel() / side**2
-    return avg_pool2d(canvas[None, size : 2 * size, size : 2 * size], JOINED_CELL, divisor_override=1)[0]
+        canvas[size + top :, size + left :][:side, :side] += spread * evidence.numel() / side**2
+    inside = network.oriented(images, canvas[None, None, size : 2 * size, size : 2 * size])
+    return avg_pool2d(inside, JOINED_CELL, divisor_override=1)[0, 0]
 
 
 def _log_odds(model: Model, logits: Tensor, index: int) -> Tensor:

@@ -1,18 +1,6 @@
-# The paper's model, batch and length, with the settings that won the search in docs/results.md.
-model:
-  mask_ratio: 0.25
-augment:
-  min_scale: 0.6
-loss:
-  bound: infonce
-  standardise_pairs: true
-  hmi_weight: 0.3
-  hmi_start: 0.1
-  teacher_momentum: 0.9
-  blocks_weight: 1
-optimizer:
-  lr: 3.0e-4
-  head_lr: 2.0e-3
-  layer_decay: 0.7
-export:
-  ema: true
+# For a cluster: the larger ViT is trained at the paper's length, and then gets the views of `small`.
+extends: base-vit
+views:
+  join: true
+  textures: true
+  features: 1024

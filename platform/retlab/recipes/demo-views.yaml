@@ -1,9 +1,10 @@
-# `small` in small: the tiny ViT, joined to a view of the optic disc and to a tiny lesion network.
+# `small` in small: the tiny ViT, which starts from random weights and so is trained, with the same views.
 extends: demo
 train:
   epochs: 10
 views:
   join: true
+  textures: true
   lesion_steps: 250
   lesion_width: 12
   features: 128

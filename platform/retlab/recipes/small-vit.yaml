@@ -1,5 +1,5 @@
-# `small` without its further views: the result is a plain ViT.
-extends: base
+# The first release's `small`: RetMAE on a plain ViT, with no further views.
+extends: base-vit
 model:
   encoder: dinov2-small
   decoder_depth: 2

@@ -28,7 +28,7 @@ class Candidate:
 
 def candidates_from(source: Encoder, offer_cls: bool) -> Iterator[Candidate]:
     """The simplest first, which wins a tie. `offer_cls` is for a source whose read-out the user didn't ask for."""
-    if isinstance(source.model, JoinedNetwork):
+    if type(source.model) is JoinedNetwork:  # textures are too wide to offer unmixed
         yield from _joined(source, source.model)
         return
     name, width = f"{source.name}, {source.preprocessing.size} px", source.width

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import time
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from retlab import tracking
 from retlab.config.loading import to_yaml
@@ -18,6 +22,7 @@ from retlab.data.read_plan import ReadPlan
 from retlab.data.selection import Selection
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
+from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Started, Stepped
 from retlab.pretraining.objectives.catalogue import load_teachers
@@ -76,13 +81,14 @@ class PretrainingSession:
             self.validation = Validation(datasets, self.settings)
 
     def run(self, job: Job, datasets: list[Dataset], selection: Selection) -> Summary:
-        self.train(job, datasets, selection, schedule := self.schedule_for(selection))
-        exported, scores = self.validation.export_best(self.cluster, self.folder) if self.validation else ("", {})
-        if self.settings.views.join:
-            from retlab.workflows.views import add_views  # imports scikit-learn
-
-            add_views(self.cluster, self.folder, self.settings, selection.corpus, schedule.steps)
-            self.summary["joined_views"] = True
+        exported, scores = "", dict[str, float | None]()
+        if self.settings.views.train_vit:
+            self.train(job, datasets, selection, schedule := self.schedule_for(selection))
+            if self.validation:
+                exported, scores = self.validation.export_best(self.cluster, self.folder)
+            self._add_views(selection.corpus, schedule.steps)
+        else:
+            self._learn_views_alone(job, datasets, selection)
         if self.validation:
             self.summary["validation"] = self.validation.judge(self.cluster, self.folder, job.tracker, exported, scores)
         return self.summary
@@ -115,16 +121,46 @@ class PretrainingSession:
         shared = Shared((corpus, plan)), Shared(targets), Shared(self.validation and self.validation.corpus)
         work = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
-        parameters = flatten(settings.model_dump(mode="json")) | {"data": ", ".join(data.name for data in datasets)}
-        tags = tracking.job_tags("pretrain", self.folder, self.summary["synthetic"])
-        tags["retlab.trained_on"] = hardware.description
-        with job.tracked(parameters, tags) as tracked:
-            self.summary["mlflow_run_id"] = tracked.id
-            tracked.log_file("config.yaml", to_yaml(settings).encode())
+        with self._tracked(job, settings, datasets) as tracked:
             with progress_bar("Pre-training", schedule.steps) as advance:
                 handle = functools.partial(self._handle, tracked=tracked, advance=advance)
                 run_workers(self.cluster, work, handle, self.resources, self.folder, train.max_failures)
         return self.summary
+
+    def _learn_views_alone(self, job: Job, datasets: list[Dataset], selection: Selection) -> None:
+        """The summary's hardware is the lesion network's, which is all that is trained."""
+        say("The ViT is left as it is, and further views are learnt. To train it too, --set views.train_vit=true.")
+        self._write_inputs(job.record, datasets, selection)
+        began, count, cpu = time.monotonic(), len(selection.corpus), torch.device("cpu")
+        self.summary = {"steps": 0, "images_seen": 0, "workers": 0, "data_wait_share": 0.0, "last_metrics": {}}
+        self.summary |= {"photographs": count, "synthetic": all(dataset.synthetic for dataset in datasets)}
+        precision = str(choose_dtype("auto", cpu)).removeprefix("torch.")
+        self.summary |= {"device": cpu.type, "trained_on": "CPUs", "precision": precision}
+        with self._tracked(job, self.settings, datasets) as tracked:
+
+            def log(metrics: dict[str, float], step: int) -> None:
+                tracked.log_metrics(metrics, step)
+                self.summary["last_metrics"] = metrics
+
+            self._add_views(selection.corpus, 0, log)
+        self.summary["images_per_second"] = count / (time.monotonic() - began)
+
+    def _add_views(self, corpus: Corpus, vit_steps: int, log: Any = None) -> None:
+        if self.settings.views.join:
+            from retlab.workflows.views import add_views  # imports scikit-learn
+
+            add_views(self.cluster, self.folder, self.settings, corpus, vit_steps, log)
+            self.summary["joined_views"] = True
+
+    @contextlib.contextmanager
+    def _tracked(self, job: Job, settings: PretrainSettings, datasets: list[Dataset]) -> Iterator[tracking.RunLog]:
+        parameters = flatten(settings.model_dump(mode="json")) | {"data": ", ".join(data.name for data in datasets)}
+        tags = tracking.job_tags("pretrain", self.folder, self.summary["synthetic"])
+        tags["retlab.trained_on"] = self.summary["trained_on"]
+        with job.tracked(parameters, tags) as tracked:
+            self.summary["mlflow_run_id"] = tracked.id
+            tracked.log_file("config.yaml", to_yaml(settings).encode())
+            yield tracked
 
     def _reserve(self, schedule: Schedule, corpus: Corpus) -> Hardware:
         is_short = schedule.steps * self.settings.train.batch_size <= IMAGES_WITHOUT_RAY

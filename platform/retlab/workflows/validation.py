@@ -103,7 +103,7 @@ class Validation:
         `verdict` is `better`, `worse` or `unclear`. A clear loss on any task makes it `worse`.
         """
         start, final = load_encoder(run / "start"), load_encoder(run / "encoder")
-        plan = replace(self.plan, chosen_among={"pre-trained": len(scores)})
+        plan = replace(self.plan, chosen_among={"pre-trained": len(scores) or 1})
         final.name, scores["start"] = "pre-trained", self._merit(cluster, start)
         result = run_evaluation(cluster, plan, [start, final], [Probe], run / "evaluation", tracker)
         lost = [row["task"] for row in result["leaderboard"] if row["encoder"] == start.name and row["clearly_best"]]
