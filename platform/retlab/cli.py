@@ -46,8 +46,8 @@ Recipe = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME|FILE",
-        help="demo, demo-views, small, small-vit, base, careful, paper, paper-aux, mae or a YAML file. Default: small "
-        "with --data, else demo-views. Repeat it to layer a file over a recipe.",
+        help="demo, demo-views, small, small-vit, base, base-vit, careful, paper, paper-aux, mae or a YAML file. "
+        "Default: small with --data, else demo-views. Repeat it to layer a file over a recipe.",
     ),
 ]
 
@@ -146,8 +146,10 @@ def pretrain(
     out: Annotated[str | None, typer.Option(metavar="RUN", help="The folder to write. Default: one in runs/.")] = None,
     overrides: Set = None,
 ) -> None:
-    """Pre-train an encoder with RetMAE. The same command again resumes it."""
-    _refuse_typos("pretrain", overrides, folders=[data, labelled], recipe=recipe or ("small" if data else "demo-views"))
+    """Adapt an encoder to your photographs, without labels. The same command again resumes it."""
+    from retlab.config.loading import default_recipe  # which `--help` doesn't need
+
+    _refuse_typos("pretrain", overrides, folders=[data, labelled], recipe=recipe or default_recipe(bool(data)))
     _show(retlab.pretrain(recipe, data or (), out, eval=labelled or (), overrides=overrides))
 
 

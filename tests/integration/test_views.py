@@ -1,6 +1,7 @@
 import csv
 from pathlib import Path
 
+import numpy as np
 import onnxruntime
 import pytest
 import timm
@@ -8,10 +9,19 @@ import torch
 
 import retlab
 from retlab.config.loading import load_recipe
+from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
+from retlab.data.selection import select_for_pretraining
+from retlab.data.synthetic import synthetic_eye
+from retlab.models.heatmaps import heat_maps
+from retlab.models.model import load_model
 from retlab.pretraining.start import starting_encoder
+from retlab.runtime.cluster import Cluster
+from retlab.storage import Location
+from retlab.workflows.features import features_of
 
 SHORT = {"train": {"steps": 1, "batch_size": 8}, "model.encoder_args": {"patch_size": 32, "embed_dim": 16, "depth": 2}}
+FLOAT32 = {"train.precision": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +54,31 @@ def test_it_is_fine_tuned_and_exported(run, dataset, photographs, tmp_path):
     chances, features = session.run(None, {"images": images})
     assert features == pytest.approx(encoder.embed(file), abs=1e-2, rel=1e-2)
     assert chances[0, 0] == pytest.approx(float(list(row.values())[2]), abs=0.1)  # `predict` compresses it first
+
+
+def test_a_mirrored_photograph_gets_the_mirrored_heat_map(run):
+    model = load_model(Location.of(next((Path(run.out) / "evaluation/models").glob("*pre-trained*"))))
+    pixels = np.asarray(synthetic_eye(0, 448).image)
+    (heat,), (mirrored,) = (heat_maps(model, one.copy(), [1]) for one in (pixels, pixels[:, ::-1]))
+    assert heat.any()
+    assert mirrored[:, ::-1] == pytest.approx(heat, abs=1e-3 * float(heat.max()))
+
+
+def test_a_vit_that_is_left_alone_gets_views_whose_cached_features_are_right(dataset, tmp_path):
+    views = {"train_vit": False, "lesion_steps": 2, "lesion_width": 2, "features": 24}
+    run = retlab.pretrain(
+        "demo-views", dataset, tmp_path / "run", eval=dataset, overrides=SHORT | {"views": views} | FLOAT32
+    )
+    assert (run.steps, list(run.last_metrics), run.validation["scores"].keys()) == (0, ["loss/lesions"], {"start"})
+    assert "left the ViT as it was" in str(run)
+    assert (tmp_path / "run/lesions.png").is_file()
+    assert (
+        retlab.load_encoder(run.out, readout="cls").fingerprint == retlab.load_encoder(f"{run.out}/start").fingerprint
+    )
+    encoder, corpus = retlab.load_encoder(run.out), select_for_pretraining([Dataset.open(Location.of(dataset))]).corpus
+    with Cluster() as cluster:
+        cached = features_of(cluster, encoder, corpus, precision="float32")[:4]
+    assert cached == pytest.approx(encoder.embed_stored(corpus, np.arange(4), torch.float32), abs=0.02)
 
 
 def test_a_run_that_began_without_views_goes_on_without_them(dataset, tmp_path):

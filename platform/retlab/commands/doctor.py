@@ -13,8 +13,8 @@ import psutil
 import torch
 
 from retlab import workspace
-from retlab.config.loading import Overrides, load_recipe
-from retlab.config.settings import PretrainSettings
+from retlab.config.loading import Overrides, default_recipe, load_recipe
+from retlab.config.settings import MOST_MIXED, PretrainSettings
 from retlab.data.selection import select_for_pretraining
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
@@ -63,7 +63,7 @@ def doctor(
     overrides: Overrides = None,
 ) -> DoctorResult:
     """Check what `pretrain` would need with these arguments. On a cluster, it starts at most one worker's node."""
-    settings = load_recipe(workspace.several(recipe or "small"), overrides)
+    settings = load_recipe(workspace.several(recipe or default_recipe(has_data=True)), overrides)
     with Cluster(settings=settings.cluster) as cluster:
         return _Examination(cluster, settings, workspace.several(data), out).run()
 
@@ -157,15 +157,21 @@ class _Examination:
         scratch.remove()
         speed, photographs = count / found[0] * self.plan.workers, self.photographs or ASSUMED_PHOTOGRAPHS
         steps = train.steps or train.epochs * (photographs // train.batch_size)
-        self.result.seconds = steps * train.batch_size / speed
+        views = self.settings.views
+        # Reading a photograph's views takes the ViT about as long as training on it.
+        images = views.train_vit * steps * train.batch_size + views.join * min(
+            photographs, steps * train.batch_size, MOST_MIXED
+        )
+        self.result.seconds = images / speed
+        work_left = " and ".join([f"{steps:,} steps"] * views.train_vit + ["the views"] * views.join)
         assumed = (
             "" if self.photographs or train.steps else f", if there are {photographs:,} photographs (--data tells)"
         )
-        views = " Joining the views then takes up to a quarter of an hour on a CPU." * self.settings.views.join
+        lesions = " The lesion network adds some minutes on one CPU core." * views.join
         return (
             f"{speed:.1f} images/s, from a few steps of one worker. Training would take about "
-            f"{timedelta(seconds=round(self.result.seconds))} for {steps:,} steps{assumed}.\n"
-            f"That leaves out start-up, waiting for data, and the exchange between workers.{views}"
+            f"{timedelta(seconds=round(self.result.seconds))} for {work_left}{assumed}.\n"
+            f"That leaves out start-up, waiting for data, and the exchange between workers.{lesions}"
         )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from retlab import tracking, workspace
-from retlab.config.loading import Overrides, load_recipe, parse_overrides
+from retlab.config.loading import Overrides, default_recipe, load_recipe, parse_overrides
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
 from retlab.data.selection import Selection, select_for_pretraining
@@ -109,7 +109,7 @@ def pretrain(
 ) -> PretrainResult:
     """Pre-train an encoder. The same call again resumes the run, or returns at once if it has finished."""
     sources, labelled, overrides = workspace.sources(data), workspace.sources(eval), parse_overrides(overrides)
-    recipes = workspace.several(recipe or ("small" if sources else "demo-views"))
+    recipes = workspace.several(recipe or default_recipe(bool(sources)))
     settings, recipe = load_recipe(recipes, overrides), recipes[0]
     if not sources and settings.model.pretrained:
         raise UserError(f"The recipe '{recipe}' needs photographs: add --data FOLDER, or try --recipe demo.")

@@ -28,6 +28,10 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
+def default_recipe(has_data: bool) -> str:
+    return "small" if has_data else "demo-views"
+
+
 def load_recipe(recipe: Sequence[PathLike] | PathLike, overrides: Overrides = None) -> PretrainSettings:
     """Of several recipes, each later one adds the settings that it lists itself, without what it extends."""
     first, *layers = map(_find_recipe, workspace.several(recipe))

@@ -34,7 +34,7 @@ POOLINGS = {"whole": Pooling(96, 0.45), "disc": Pooling(48), "macula": Pooling(6
 class TexturedNetwork(JoinedNetwork):
     """From RGB in [0, 1] to the whole view's read-out, the three textures, and the lesion network's features.
 
-    Tokens know their place, so a texture changes when the photograph is mirrored. All are read with the disc on the left.
+    Tokens know their place, so a mirror changes a texture. Every photograph is read with its disc on the left.
     """
 
     WEIGHTS: ClassVar = {"whole": 0.3, "whole texture": 1, "disc texture": 0.3, "macula texture": 0.5, "lesions": 0.45}

@@ -82,7 +82,12 @@ def _development(about: Mapping[str, Any], kind: Any) -> dict[str, str]:
             "classifier": f"It was {how} a linear classifier, which was tuned and calibrated on a validation part.",
         }
     features = f"Features came from a frozen encoder ({choice['name']})."
-    if choice["disc"]:
+    if choice.get("textures"):
+        features += (
+            " It read the whole photograph and crops around the optic disc and the macula, each pooled by the "
+            "covariance of its patch tokens."
+        )
+    elif choice["disc"]:
         features += " It read the whole photograph and a crop around the optic disc."
     if choice["lesions"]:
         features += (

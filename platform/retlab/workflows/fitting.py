@@ -18,6 +18,7 @@ from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Task
 from retlab.encoders.joined import JoinedNetwork
+from retlab.encoders.textured import TexturedNetwork
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings
@@ -194,6 +195,7 @@ def _write_model(
             "folds": len(final.folds),
             "disc": joined and network.disc,
             "lesions": joined and network.lesions is not None,
+            "textures": isinstance(network, TexturedNetwork),
         },
         "c": final.head.c,
         "temperature": 1,  # the head's own logits are calibrated

@@ -121,10 +121,9 @@ class PretrainingSession:
         shared = Shared((corpus, plan)), Shared(targets), Shared(self.validation and self.validation.corpus)
         work = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
-        with self._tracked(job, settings, datasets) as tracked:
-            with progress_bar("Pre-training", schedule.steps) as advance:
-                handle = functools.partial(self._handle, tracked=tracked, advance=advance)
-                run_workers(self.cluster, work, handle, self.resources, self.folder, train.max_failures)
+        with self._tracked(job, settings, datasets) as tracked, progress_bar("Pre-training", schedule.steps) as advance:
+            handle = functools.partial(self._handle, tracked=tracked, advance=advance)
+            run_workers(self.cluster, work, handle, self.resources, self.folder, train.max_failures)
         return self.summary
 
     def _learn_views_alone(self, job: Job, datasets: list[Dataset], selection: Selection) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from retlab.config.lesion_network import LesionNetworkSettings, NetworkSettings
-from retlab.config.settings import PretrainSettings
+from retlab.config.settings import MOST_MIXED, PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.lesions import SHEET, contact_sheet
 from retlab.data.read_plan import Indices
@@ -31,7 +31,7 @@ from retlab.storage import Location
 from retlab.workflows.features import features_of, remember_features
 
 LESION_STEPS_PER_STEP = 15  # so that a trial run of a few steps stays short
-MOST_FOR_BASES, MOST_MIXED = 256, 4096  # photographs
+MOST_FOR_BASES = 256  # photographs
 
 
 def add_views(

@@ -9,6 +9,7 @@ from retlab.errors import UserError
 def test_the_recipes_load_and_survive_being_saved(tmp_path):
     assert recipe_names() == [
         "base",
+        "base-vit",
         "careful",
         "demo",
         "demo-views",
@@ -69,3 +70,26 @@ def test_any_override_is_taken_or_explained(key, value):
 def test_the_worker_count_does_not_make_a_different_run():
     assert load_recipe("small", ["train.workers=4"]).decisive() == load_recipe("small").decisive()
     assert load_recipe("small", ["train.accumulation=4"]).decisive() != load_recipe("small").decisive()
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_trained"),
+    [
+        ([], False),
+        (["seed=1", "train.workers=2", "model.encoder=dinov2-base", "views.features=64"], False),
+        (["train.epochs=1"], True),
+        (["loss.hmi_weight=0"], True),
+        (["model.pretrained=false"], True),
+        (["views.join=false"], True),
+        (["train.epochs=3", "views.train_vit=false"], False),
+    ],
+)
+def test_small_trains_its_vit_once_anything_says_how(changes, is_trained, tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("\n".join(["extends: small", *changes]).replace("=", ": "))
+    for settings in (load_recipe("small", changes), load_recipe(file), load_recipe(["small", file])):
+        assert settings.views.train_vit == is_trained
+
+
+def test_a_run_that_would_learn_nothing_is_refused():
+    with pytest.raises(UserError, match="would learn nothing"):
+        load_recipe("paper", ["views.train_vit=false"])

@@ -1,0 +1,85 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from scipy.linalg import sqrtm
+from sklearn.decomposition import PCA
+
+import retlab
+from retlab.config.lesion_network import LesionNetworkSettings
+from retlab.data.synthetic import synthetic_eye
+from retlab.encoders.adapting import adapted
+from retlab.encoders.texture import fit_basis, square_root, texture, token_moments
+from retlab.encoders.timm_models import join_views
+from retlab.pretraining.lesion_training import untrained_network
+from retlab.storage import Location
+from retlab.study.candidates import candidates_from
+from support.models import tiny_vit
+
+EYES = [synthetic_eye(seed, 448).image for seed in range(3)]
+
+
+@pytest.fixture(scope="module")
+def textured():
+    whole = adapted(tiny_vit(64, patch_size=16), readout="blocks+patches")
+    reader = join_views(whole, True, None, bases={})
+    with torch.no_grad():
+        moments = reader.model.moments(reader.normalise(torch.tensor(np.stack(EYES))))
+    lesions = untrained_network(LesionNetworkSettings(network={"width": 4}))
+    return join_views(whole, True, lesions, bases={view: fit_basis(one, 4) for view, one in moments.items()})
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([0.45, 2, math.inf]))
+def test_a_texture_is_the_root_of_numpys_weighted_covariance(seed, spread):
+    random = np.random.default_rng(seed)
+    patches, basis = random.normal(5, 1, (64, 6)), np.linalg.qr(random.normal(size=(6, 3)))[0]
+    from_centre = np.hypot(*(np.indices((8, 8)) - 3.5) / 4).ravel()
+    covariance = np.cov((patches @ basis).T, aweights=np.exp(-((from_centre / spread) ** 2) / 2), ddof=0)
+    found = texture(torch.tensor(patches).float()[None, None], torch.tensor(basis).float()[None], spread)
+    assert found[0].numpy() == pytest.approx(sqrtm(covariance)[np.triu_indices(3)], abs=1e-3)
+
+
+def test_a_view_without_any_texture_has_a_root_of_zero():
+    assert not square_root(torch.zeros(1, 4, 4)).any()
+
+
+def test_the_basis_is_scikit_learns_principal_components_half_whitened():
+    patches = torch.tensor(np.random.default_rng(0).normal(3, [1, 5, 2, 9, 3], (40, 1, 16, 5))).float()
+    basis = fit_basis(token_moments(patches[:25], math.inf) + token_moments(patches[25:], math.inf), 3)
+    theirs = PCA(3).fit(patches.reshape(-1, 5).numpy())
+    expected = theirs.components_.T / theirs.explained_variance_**0.25
+    assert basis[0].flip(1).abs().numpy() == pytest.approx(abs(expected), abs=1e-3)
+
+
+def test_a_right_eye_has_the_features_of_its_mirror_image(textured):
+    mirrored = [eye.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for eye in EYES]
+    features = textured.embed(EYES)
+    assert textured.embed(mirrored) == pytest.approx(features, abs=1e-5)
+    assert features.shape[1] == len(textured.model.shares())
+    assert not np.allclose(features[0], features[1], atol=1e-3)
+
+
+def test_the_macula_is_read_from_the_side_away_from_the_disc(textured):
+    rows, columns = np.indices((448, 448))
+    eye = np.where((np.hypot(rows - 224, columns - 224) < 220)[..., None], (150, 70, 30), 0).astype(np.uint8)
+    eye[np.hypot(rows - 210, columns - 350) < 28] = (250, 210, 120)
+    near_disc, far_from_it = eye.copy(), eye.copy()
+    near_disc[300:310, 330:340] = far_from_it[300:310, 108:118] = (90, 30, 20)
+    widths = textured.model.widths()
+    parts = np.split(textured.embed([eye, near_disc, far_from_it]), np.cumsum([*widths.values()]), 1)
+    macula = parts[[*widths].index("macula texture")]
+    assert macula[1] == pytest.approx(macula[0], abs=1e-6)
+    assert macula[2] != pytest.approx(macula[0], abs=1e-4)
+
+
+def test_it_is_saved_whole_and_is_one_candidate_for_fit(textured, tmp_path):
+    textured.save(Location.of(tmp_path))
+    again = retlab.load_encoder(tmp_path)
+    assert again.fingerprint == textured.fingerprint
+    assert (again.embed(EYES) == textured.embed(EYES)).all()
+    (candidate,) = candidates_from(again, False)
+    assert (candidate.encoder, len(candidate.columns)) == (again, again.width)
