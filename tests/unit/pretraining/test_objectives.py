@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from retlab import plugins
+from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.loading import load_recipe
 from retlab.errors import UserError
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Progress
+from retlab.pretraining.lesion_training import untrained_network
 from retlab.pretraining.objectives import Objective
 from retlab.pretraining.objectives.catalogue import stream_stages
 from retlab.pretraining.preview import preview_of
@@ -77,6 +79,18 @@ def test_the_example_is_short_and_learns_the_contrast_of_each_patch():
     batch["auxiliary"] = random_batch()["auxiliary"]
     errors = [trainer.step(step, [batch])["error/contrast"] for step in range(10)]
     assert errors[-1] < errors[0] / 4
+
+
+def test_the_lesion_example_shows_the_teacher_the_patch_with_a_spot_and_leaves_its_network_alone(tmp_path):
+    network = untrained_network(LesionNetworkSettings(network={"image_size": 448, "width": 8}))
+    network.save(Location.of(tmp_path))
+    term = {"objective": f"{EXAMPLE.parent}/lesion_tokens.py:LesionTokens", "options": {"network": str(tmp_path)}}
+    trainer = build_trainer({"loss.custom.spots": term, "frequency.ratio": 1 / 16})
+    objective, views = trainer.model.objectives["spots"], torch.full((2, 32, 32, 3), 120, dtype=torch.uint8)
+    views[0, 12, 20], views[1, 20, 4] = 255, 40
+    assert objective.choose(views).tolist() == [[6], [8]]
+    assert np.isfinite(trainer.step(0, [random_batch()])["mi/spots"])
+    torch.testing.assert_close(objective.finder.state_dict(), network.model.state_dict(), rtol=0, atol=0)
 
 
 def test_a_late_term_is_weighted_and_hears_of_its_own_steps_only(own):
