@@ -10,7 +10,7 @@ import numpy as np
 from retlab.analysis.tracing import FULL, HIGH, LOW
 from retlab.data.read_plan import Indices
 from retlab.replication.gains import ALL_LABELS_MACRO, GOAL, Gains, Row
-from retlab.stats.bootstrap import Estimate, Floats, bootstrap, mean_of, ratio
+from retlab.stats.bootstrap import Estimate, Floats, bootstrap, ratio
 from retlab.stats.significance import ALPHA
 
 ANALYSED = ("mae", "retmae")
@@ -27,7 +27,8 @@ def probe_claims(gains: Gains) -> Iterator[Row]:
         change = gains.of("retmae") - gains.of("mae")
         yield _claim("HighFreqMI helps", "Macro AUROC, RetMAE minus MAE", 0.779 - 0.685, change)
     if {"retmae", "retmae-weak", "retmae-strong"} <= arms.keys():
-        change = arms["retmae"][0][ALL_LABELS_MACRO] - mean_of([gains.of("retmae-weak"), gains.of("retmae-strong")])
+        others = mean_of_repeats([gains.of("retmae-weak"), gains.of("retmae-strong")])
+        change = arms["retmae"][0][ALL_LABELS_MACRO] - others
         measure = "Macro AUROC at 0.1, minus the mean at 0.01 and 1, with one seed"
         yield _claim("Its best weight is near 0.1", measure, 0.779 - (0.732 + 0.738) / 2, change)
 

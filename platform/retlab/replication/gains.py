@@ -16,7 +16,7 @@ from retlab.evaluation.comparison import ALL_DATASETS, MACRO_AVERAGE
 from retlab.evaluation.scoring import number_units
 from retlab.records import fingerprint
 from retlab.replication.arms import START
-from retlab.stats.bootstrap import Estimate, mean_of
+from retlab.stats.bootstrap import Estimate, mean_of, mean_of_repeats
 from retlab.stats.significance import ALPHA
 
 Key = tuple[str, str, str]  # budget, dataset and task
@@ -52,7 +52,7 @@ class Gains:
     by_seed: Mapping[str, list[Aurocs]]  # by arm
 
     def of(self, arm: str, key: Key = ALL_LABELS_MACRO) -> Estimate:
-        return mean_of([seed[key] for seed in self.by_seed[arm]])
+        return mean_of_repeats([seed[key] for seed in self.by_seed[arm]])
 
     def rows(self) -> Iterator[Row]:
         for arm, seeds in self.by_seed.items():

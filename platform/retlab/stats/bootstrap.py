@@ -82,6 +82,12 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     return replace(mean, cases=cases_of_a_mean([estimate.cases for estimate in estimates]))
 
 
+def mean_of_repeats(estimates: Sequence[Estimate]) -> Estimate:
+    """Of seeds that were scored on the same cases. All miss the same ones, so their margins don't average out."""
+    down, up = np.mean([estimate.margins for estimate in estimates], 0)
+    return replace(mean_of(estimates), margins=(down, up))
+
+
 def cases_of_a_mean(counts: Floats | Sequence[float]) -> float:
     """How many cases give one score the variance of the mean of these. They may overlap, so the most is a cap."""
     known = [float(count) for count in counts if count > 0]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_curve
 
 from retlab.stats import bootstrap as resampling
-from retlab.stats.bootstrap import bootstrap, mean_of
+from retlab.stats.bootstrap import bootstrap, mean_of, mean_of_repeats
 from retlab.stats.calibration import fit_temperature, threshold_at_specificity
 from retlab.stats.significance import (
     clopper_pearson,
@@ -62,6 +64,12 @@ def test_a_mean_over_independent_samples_matches_scipy():
     parts = [bootstrap(lambda c, s=s: {"": s @ c / c.sum(0)}, 25, 40_000, seed)[""] for seed, s in enumerate(samples)]
     expected = stats.bootstrap(samples, lambda a, b, axis: (a.mean(axis) + b.mean(axis)) / 2, n_resamples=40_000, rng=0)
     assert mean_of(parts).interval() == pytest.approx(expected.confidence_interval, abs=0.02)
+
+
+def test_seeds_that_agree_have_the_interval_of_one_of_them():
+    sample = np.random.default_rng(2).exponential(size=25)
+    one = replace(bootstrap(lambda c: {"": sample @ c / c.sum(0)}, 25, 500, 0)[""], cases=25, margins=(0.3, 0.1))
+    assert mean_of_repeats([one] * 3).interval() == pytest.approx(one.interval())
 
 
 def test_holm_by_hand():
