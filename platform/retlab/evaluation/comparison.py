@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -39,6 +40,11 @@ class Comparison:
     @property
     def rival(self) -> Cell:
         return self.cell._replace(encoder=self.other, protocol=self.other_protocol or self.cell.protocol)
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """Of the tests that are corrected together: one dataset's under one protocol, or those against baselines."""
+        return self.cell.dataset, "" if self.other_protocol else self.cell.protocol
 
     @property
     def winner(self) -> str:
@@ -93,21 +99,32 @@ def compare(
 ) -> list[Comparison]:
     """Every pair of encoders in every group, and each encoder with itself under its protocol's baseline.
 
-    A family of tests is one dataset under one protocol, or its comparisons with baselines. An encoder that was
-    `chosen_among` several on these same photographs had as many chances to lead, so its p-values are multiplied.
+    An encoder that was `chosen_among` several on these same photographs had as many chances to lead, so its p-values
+    are multiplied.
     """
-    families: dict[tuple[str, str], list[Comparison]] = {}
-    for group, cells in rankings(scores).items():
-        for first, second in itertools.combinations(cells, 2):
-            families.setdefault((group.dataset, group.protocol), []).append(_paired(scores, first, second))
+    tests = [_paired(scores, *pair) for cells in rankings(scores).values() for pair in itertools.combinations(cells, 2)]
     for cell in scores:
         if (baseline := cell._replace(protocol=baselines.get(cell.protocol, ""))) in scores:
-            found = replace(_paired(scores, cell, baseline), other_protocol=baseline.protocol)
-            families.setdefault((cell.dataset, ""), []).append(found)
+            tests.append(replace(_paired(scores, cell, baseline), other_protocol=baseline.protocol))
+    families: dict[tuple[str, str], list[Comparison]] = {}
+    for found in tests:
+        families.setdefault(found.family, []).append(found)
     return [
         replace(found, p_holm=float(np.minimum(1, adjusted * chosen_among.get(found.cell.encoder, 1))))
         for family in families.values()
         for found, adjusted in zip(family, holm([member.p_value for member in family]), strict=True)
+    ]
+
+
+def too_few_draws(comparisons: Sequence[Comparison], draws: int, chosen_among: Mapping[str, int] = {}) -> list[str]:
+    """A warning, if a verdict of no clear difference would follow from the settings, whatever the data."""
+    sizes = Counter(found.family for found in comparisons if not math.isnan(found.p_value))
+    tests = max(sizes.values(), default=0) * max(chosen_among.values(), default=1)
+    if draws >= (needed := round(2 * tests / ALPHA)):  # no p-value is below 2 / (draws + 1)
+        return []
+    return [
+        f"Among {tests} tests, {draws} bootstrap draws can't show any difference as clear, however large it is. "
+        f"Compare fewer encoders or tasks, or --set report.draws={2 * needed}."
     ]
 
 

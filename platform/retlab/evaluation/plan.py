@@ -153,6 +153,7 @@ def _add_cohorts(plan: Plan, name: str, dataset: Dataset, tasks: Sequence[str], 
     for other in outside.values():
         tested_elsewhere[[row for row, _ in copy_pairs(dataset.signatures(), other.signatures())]] = True
     split, settings = dataset.manifest["split"].to_pylist(), plan.settings
+    dropped: dict[int, list[str]] = {}  # the tasks that lose so many photographs
     for task, targets in found:
         if task.name == MACRO_AVERAGE:
             raise UserError(f"'{MACRO_AVERAGE}' names the mean over tasks. Give that column of {name} another name.")
@@ -167,14 +168,15 @@ def _add_cohorts(plan: Plan, name: str, dataset: Dataset, tasks: Sequence[str], 
             plan.warnings.append(
                 f"{name}, {task.name}: no training photograph has a label, so the validation split is trained on."
             )
-        if splits.dropped:
-            plan.warnings.append(
-                f"{name}, {task.name}: {splits.dropped} training or validation photographs were dropped, "
-                "because a copy or the same patient is held out. The test set is whole."
-            )
+        dropped.setdefault(splits.dropped, []).append(task.name)
         external = {key: same for key, other in outside.items() if (same := same_task(task, other)) is not None}
         specificity = settings.probe.specificity or (0.85 if dataset.layout == "refuge" else 0.9)
         plan.cohorts.append(Cohort(name, task, targets, splits, specificity, external))
+    for count in filter(None, dropped):
+        plan.warnings.append(
+            f"{name}, {some_of(dropped[count])}: {count} training or validation photographs were dropped, "
+            "because a copy or the same patient is held out. The test set is whole."
+        )
 
 
 def same_task(task: Task, other: Dataset) -> Floats | None:

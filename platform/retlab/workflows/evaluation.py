@@ -11,6 +11,7 @@ from retlab.config.loading import to_yaml
 from retlab.encoders.encoder import Encoder
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings, small_sample_warnings
 from retlab.evaluation.cells import plan_cells, protocol_inputs
+from retlab.evaluation.comparison import too_few_draws
 from retlab.evaluation.plan import Plan, distinct_names
 from retlab.evaluation.protocols import Protocol
 from retlab.evaluation.results import Results
@@ -73,7 +74,8 @@ def _run_and_write(runner: CellRunner, skipped: list[str], job: Job) -> Summary:
         warn(warning)
 
     results = runner.run()
-    for warning in small_sample_warnings(plan, results.scores, results.predictions):
+    few_draws = too_few_draws(results.comparisons, plan.settings.report.draws, plan.chosen_among)
+    for warning in (*small_sample_warnings(plan, results.scores, results.predictions), *few_draws):
         warnings.append(warning)
         warn(warning)
     write_tables(folder, results)

@@ -19,6 +19,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.tokens import with_random_weights
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings
 from retlab.evaluation.cells import Method, plan_cells
+from retlab.evaluation.comparison import too_few_draws
 from retlab.evaluation.mask_heads.trainer import STEPS_PER_ROUND, steps_for
 from retlab.evaluation.photographs import Photographs
 from retlab.evaluation.plan import Cell, distinct_names
@@ -75,6 +76,9 @@ def run_segmentation(
         fits = _plan_fits(cluster, plan, named, cells, folder / SCRATCH)
         _train(cluster, [*itertools.chain(*fits.values())], resources, folder / SCRATCH, training.max_failures)
         results = _score(plan, cells, fits)
+        for warning in too_few_draws(results.comparisons, settings.report.draws):
+            warnings.append(warning)
+            warn(warning)
         write_tables(folder, results)
         for cell in (cell for cell in fits if cell.encoder in saved):
             _write_models(folder, cell, fits[cell], named[cell.encoder], results, warnings)

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from scipy import stats
 
-from retlab.evaluation.comparison import PrimaryScore, clear_winner, compare, rankings, verdict
+from retlab.evaluation.comparison import PrimaryScore, clear_winner, compare, rankings, too_few_draws, verdict
 from retlab.evaluation.plan import Cell
 from retlab.stats.bootstrap import Estimate
 
@@ -40,6 +43,19 @@ def test_holm_counts_the_tests_of_one_dataset_and_no_others():
 def test_an_encoder_that_was_chosen_among_several_must_lead_by_more():
     marginal = scores_of(a=0.9, b=0.879)
     assert [compare(marginal, chosen_among={name: 3})[0].winner for name in "ab"] == ["", "a"]
+
+
+@pytest.mark.parametrize("draws", [119, 120])
+@pytest.mark.parametrize(("encoders", "chosen_among"), [("abc", {}), ("ab", {"a": 3})])
+def test_a_warning_comes_exactly_when_the_draws_are_too_few_for_a_huge_lead_to_win(draws, encoders, chosen_among):
+    scores = {
+        cell: PrimaryScore("auroc", replace(score.estimate, draws=score.estimate.draws[:draws]))
+        for cell, score in scores_of(**dict(zip(encoders, (0.9, 0.7, 0.5), strict=False))).items()
+    }
+    comparisons = compare(scores, chosen_among=chosen_among)
+    warnings = too_few_draws(comparisons, draws, chosen_among)
+    assert bool(warnings) == (not any(found.winner for found in comparisons)) == (draws == 119)
+    assert all("report.draws=240" in warning for warning in warnings)
 
 
 def test_an_undefined_metric_gives_no_answer():
