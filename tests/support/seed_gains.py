@@ -24,11 +24,11 @@ def main(evaluation, *folders):
         own = aurocs(predictions.filter(pc.field("encoder") == name), datasets, DRAWS)
         arms[re.sub(r"\d$", "", name) if number else START].append(own)
     for row in Gains(arms).rows():
-        print(*(f"{value:.4f}" if isinstance(value, float) else value for value in row.values()), sep="\t")
+        print(*(f"{value:.3f}" if isinstance(value, float) else value for value in row.values()), sep="\t")
     for arm in [*arms][1:-1]:
         for key in arms[arm][0]:
             gain = Gains(arms).of([*arms][-1], key) - Gains(arms).of(arm, key)
-            print("last minus", arm, *key, *(f"{value:+.4f}" for value in (gain.value, *gain.interval())), sep="\t")
+            print("last minus", arm, *key, *(f"{value:+.3f}" for value in (gain.value, *gain.interval())), sep="\t")
 
 
 if __name__ == "__main__":

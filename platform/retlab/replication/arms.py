@@ -27,7 +27,7 @@ class Arm:
 
 
 ARMS = {
-    "default": Arm("The default recipe", "small-vit"),
+    "default": Arm("The tuned ViT recipe", "small-vit"),
     "mae": Arm("MAE", "careful", NO_AUX | {"loss.hmi_weight": 0, "train.epochs": 5}),
     "retmae": Arm("RetMAE", "careful", NO_AUX),
     "retmae-aux": Arm("RetMAE, auxiliary term", "careful", {"train.epochs": 3}),

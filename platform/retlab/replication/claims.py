@@ -10,7 +10,7 @@ import numpy as np
 from retlab.analysis.tracing import FULL, HIGH, LOW
 from retlab.data.read_plan import Indices
 from retlab.replication.gains import ALL_LABELS_MACRO, GOAL, Gains, Row
-from retlab.stats.bootstrap import Estimate, Floats, bootstrap, ratio
+from retlab.stats.bootstrap import Estimate, Floats, bootstrap, mean_of_repeats, ratio
 from retlab.stats.significance import ALPHA
 
 ANALYSED = ("mae", "retmae")

@@ -74,6 +74,6 @@ def goal_reached(rows: list[Row]) -> tuple[bool | None, str]:
     reached = bool(macro["gain"] >= GOAL and macro["gain_low"] > 0 and macro["p_value"] < ALPHA and not worse)
     losses = f"seems worse on {', '.join(worse)}" if worse else "is clearly worse on no task"
     return reached, (
-        f"The default recipe changes macro AUROC by {macro['gain']:+.3f} ({macro['gain_low']:+.3f} to "
+        f"The tuned ViT recipe changes macro AUROC by {macro['gain']:+.3f} ({macro['gain_low']:+.3f} to "
         f"{macro['gain_high']:+.3f}), and {losses}. The goal of +{GOAL} is {'reached' if reached else 'not reached'}."
     )
