@@ -8,11 +8,12 @@ import pytest
 import retlab
 from retlab.config.loading import load_recipe
 from retlab.replication.arms import ARMS
-from retlab.replication.claims import mark
-from retlab.replication.gains import goal_reached
+from retlab.replication.claims import mark, probe_claims
+from retlab.replication.gains import ALL_LABELS_MACRO, Gains, goal_reached
 from retlab.replication.published import CELLS, measurements_of, side_by_side
 from retlab.replication.study_data import STUDY_SETS
 from retlab.reports.replication_report import replication_report
+from retlab.stats.bootstrap import Estimate
 from support import PROJECT
 from support.datasets import labelling_of
 
@@ -113,3 +114,12 @@ def test_a_gain_with_no_interval_is_shown_with_the_reason():
     for row in summary["study"]:
         row |= {"gain": 0.25, "gain_low": None, "gain_high": None}
     assert "+0.250\n(too few cases)" in replication_report({"answer": ""} | summary)
+
+
+def test_the_best_weights_claim_counts_the_allowance_for_missed_cases_once_for_each_side():
+    def arm(auroc):
+        return {ALL_LABELS_MACRO: Estimate(auroc, np.full(200, auroc), {0: np.zeros(5)}, 50, (0.03, 0.03))}
+
+    arms = {"retmae": [arm(0.9)], "retmae-weak": [arm(0.8)] * 3, "retmae-strong": [arm(0.84)]}
+    (claim,) = probe_claims(Gains(arms))
+    assert (claim["ci_low"], claim["ci_high"]) == pytest.approx((0.08 - 0.03 * 2**0.5, 0.08 + 0.03 * 2**0.5))
