@@ -40,6 +40,7 @@ def test_every_shipped_space_loads():
         "data_efficiency": 21,
         "recipe": 18,
         "teachers": 60,
+        "hmi_weight": 4,
     }
 
 
