@@ -49,6 +49,13 @@ def test_unlike_vits_are_analysed_side_by_side(analysis):
     assert eyes["mann_whitney_p"] < 1e-4
 
 
+def test_draws_too_few_for_any_verdict_are_warned_of(analysis):
+    assert min(row["p_holm"] for row in analysis.tables["subset_comparisons"]) >= 9 * 2 / 201 - 1e-9
+    (warning,) = (one for one in analysis.warnings if one.startswith("Among 9 tests, 200 bootstrap draws"))
+    assert "analysis.draws=720" in warning
+    assert "analysis.draws=720" in Path(analysis.out, "report.html").read_text()
+
+
 @undrawn()
 def test_the_full_inputs_auroc_is_the_evaluations(analysis, arguments, tmp_path):
     settings = {"report.draws": 200, "features.precision": "float32"}

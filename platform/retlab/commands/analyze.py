@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +35,7 @@ from retlab.reports.spreadsheet import without_nan, write_csv, write_rows
 from retlab.reports.terminal import warn
 from retlab.runtime.actors import map_rows
 from retlab.runtime.cluster import Cluster
+from retlab.stats.significance import draws_warning
 from retlab.storage import PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.features import EncoderLike, as_encoder
@@ -103,7 +105,10 @@ def analyze(
                     tables.setdefault(table, []).extend({"encoder": name} | row for row in rows)
             shares, tables["high_frequency_share"] = _sparsity(cluster, datasets, settings) if reference else ({}, [])
             tables = {name: rows for name, rows in tables.items() if rows}
-            return _write(job, AnalysisResults(datasets[0], tables, parts, shares, warnings), settings)
+            few_draws = _too_few_draws(tables.get("subset_comparisons", []), settings.analysis.draws)
+            for warning in few_draws:
+                warn(warning)
+            return _write(job, AnalysisResults(datasets[0], tables, parts, shares, warnings + few_draws), settings)
 
         summary = run_job(folder, "analysis", inputs, work, tracker=settings.tracking.experiment, scratch=["parts"])
     return AnalyzeResult(str(folder), **summary)
@@ -120,6 +125,11 @@ def _plan(
         return None, [f"The token subsets get no AUROC. {error}"]
     warnings = [warning for name, one in encoders.items() for warning in exposure_warnings(plan, name, one.origin)]
     return plan, [*warnings, *plan.warnings, *audit_warnings(plan)]
+
+
+def _too_few_draws(comparisons: Sequence[Row], draws: int) -> list[str]:
+    tests = Counter(row["encoder"] for row in comparisons if not math.isnan(row["p_value"]))
+    return draws_warning(max(tests.values(), default=0), draws, "Name fewer tasks", "analysis.draws")
 
 
 def _analysed(

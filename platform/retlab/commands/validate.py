@@ -20,7 +20,7 @@ from retlab.models.model import HEAD, SEEN, Model, load_model, model_folder
 from retlab.records import existing_record, fingerprint, read_record
 from retlab.runtime.cluster import Cluster
 from retlab.storage import Location, PathLike
-from retlab.study.assessment import assess
+from retlab.study.assessment import assess, subgroup_warnings
 from retlab.study.cohorts import labels_in
 from retlab.study.findings import Findings
 from retlab.workflows.datasets import open_data
@@ -57,6 +57,7 @@ def validate(
         def work(job: Job) -> Summary:
             assessments = [assess(answer(cluster, loaded, cohort, settings), settings) for cohort in cohorts]
             warnings = [*_overlap_warnings(cohorts, saved), *audit_warnings(as_plan(loaded.task, cohorts))]
+            warnings += subgroup_warnings(assessments, settings.report.draws)
             return publish(job, Findings(loaded.about, loaded.task, assessments, settings, warnings), saved)
 
         inputs = {

@@ -13,7 +13,7 @@ import numpy as np
 from retlab.evaluation.plan import MACRO_AVERAGE as MACRO_AVERAGE
 from retlab.evaluation.plan import Cell
 from retlab.stats.bootstrap import Estimate, mean_of
-from retlab.stats.significance import ALPHA, compare_folds, holm
+from retlab.stats.significance import ALPHA, compare_folds, draws_warning, holm
 
 ALL_DATASETS = "all"
 BASELINE_TITLES = {"few-shot": "probe", "segment-linear": "linear head"}
@@ -120,12 +120,7 @@ def too_few_draws(comparisons: Sequence[Comparison], draws: int, chosen_among: M
     """A warning, if a verdict of no clear difference would follow from the settings, whatever the data."""
     sizes = Counter(found.family for found in comparisons if not math.isnan(found.p_value))
     tests = max(sizes.values(), default=0) * max(chosen_among.values(), default=1)
-    if draws >= (needed := round(2 * tests / ALPHA)):  # no p-value is below 2 / (draws + 1)
-        return []
-    return [
-        f"Among {tests} tests, {draws} bootstrap draws can't show any difference as clear, however large it is. "
-        f"Compare fewer encoders or tasks, or --set report.draws={2 * needed}."
-    ]
+    return draws_warning(tests, draws, "Compare fewer encoders or tasks")
 
 
 def _paired(scores: Mapping[Cell, PrimaryScore], first: Cell, second: Cell) -> Comparison:

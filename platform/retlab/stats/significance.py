@@ -23,6 +23,16 @@ def holm(p_values: Sequence[float]) -> Floats:
     return adjusted
 
 
+def draws_warning(tests: int, draws: int, remedy: str, setting: str = "report.draws") -> list[str]:
+    """One, if Holm's correction would leave no bootstrap p-value under `ALPHA`, whatever the data."""
+    if draws >= (needed := round(2 * tests / ALPHA)):  # no p-value is below 2 / (draws + 1)
+        return []
+    return [
+        f"Among {tests} tests, {draws} bootstrap draws can't show any difference as clear, however large it is. "
+        f"{remedy}, or --set {setting}={2 * needed}."
+    ]
+
+
 def clopper_pearson(successes: float, trials: float) -> tuple[float, float]:
     """A mean over seeds may make `successes` fractional."""
     if not trials:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +13,7 @@ from retlab.config.fit import ValidateSettings
 from retlab.evaluation.scoring import FitPredictions, estimate_metrics
 from retlab.stats.bootstrap import Estimate
 from retlab.stats.metrics import measure
-from retlab.stats.significance import holm
+from retlab.stats.significance import draws_warning, holm
 from retlab.study.cohorts import Answered
 from retlab.study.outcomes import Outcome
 from retlab.study.performance import Figure, at_prevalence, estimates, operating_point, risk_calibration, share
@@ -31,6 +31,7 @@ class Breakdown:
     column: str
     groups: dict[str, tuple[int, Figures]]  # each value's photographs and figures
     p_values: dict[str, float]  # by metric: that no two groups differ
+    tests: int  # the most pairs of groups that one of them is corrected for
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,15 @@ def assess(cohort: Answered, settings: ValidateSettings) -> Assessment:
         results[outcome.name][PHOTOGRAPHS][1].update(risk_calibration(outcome))  # the worst of two is no risk
     breakdowns = [found for outcome in outcomes for found in _breakdowns(cohort, outcome, settings)]
     return Assessment(cohort, dict(_overall(cohort, settings)), results, breakdowns, _flagged(cohort))
+
+
+def subgroup_warnings(assessments: Sequence[Assessment], draws: int) -> list[str]:
+    """Of the column with the most groups, since draws that suffice for it suffice for all."""
+    parts = [part for one in assessments for part in one.breakdowns]
+    if not parts:
+        return []
+    widest = max(parts, key=lambda part: part.tests)
+    return draws_warning(widest.tests, draws, f"Divide '{widest.column}' into fewer subgroups")
 
 
 def _estimates(cohort: Answered, outcome: Outcome, settings: ValidateSettings) -> dict[str, Estimate]:
@@ -107,13 +117,14 @@ def _breakdowns(cohort: Answered, outcome: Outcome, settings: ValidateSettings) 
             value: outcome.of(members[outcome.rows]) for (_, value), members in pairs if members[outcome.rows].any()
         }
         drawn = {value: _estimates(cohort, part, settings) for value, part in parts.items()}
-        p_values = {}
+        p_values, most = {}, 0
         for metric in compared:
             tests = holm([(a[metric] - b[metric]).p_value() for a, b in itertools.combinations(drawn.values(), 2)])
-            p_values[metric] = float(min(tests[~np.isnan(tests)], default=math.nan))
+            defined = tests[~np.isnan(tests)]
+            p_values[metric], most = float(min(defined, default=math.nan)), max(most, len(defined))
         groups = {value: (len(part), _figures(cohort, part, settings, drawn[value])) for value, part in parts.items()}
         if len(groups) > 1:
-            yield Breakdown(outcome.name, column, groups, p_values)
+            yield Breakdown(outcome.name, column, groups, p_values, most)
 
 
 def _flagged(cohort: Answered) -> Figures:

@@ -32,7 +32,7 @@ from retlab.reports.terminal import progress_bar
 from retlab.runtime.cluster import Cluster
 from retlab.stats.bootstrap import LEAST_CASES, Floats
 from retlab.storage import Location
-from retlab.study.assessment import assess
+from retlab.study.assessment import assess, subgroup_warnings
 from retlab.study.candidates import Candidate
 from retlab.study.cohorts import CROSS_VALIDATION, DEVELOPMENT, TEST, Answered
 from retlab.study.development import Developed, develop
@@ -123,9 +123,8 @@ def fit_model(
         for one, trial in zip(candidates, final.trials, strict=True)
     ]
     assessments = [assess(cohort, settings) for cohort in cohorts]
-    findings = Findings(
-        model.about, task, assessments, settings, warnings + _few_cases(development), development, choices
-    )
+    warnings += [*_few_cases(development), *subgroup_warnings(assessments, settings.report.draws)]
+    findings = Findings(model.about, task, assessments, settings, warnings, development, choices)
     (folder / "README.md").write_text(study_card(findings))
     return publish(job, findings, folder)
 
