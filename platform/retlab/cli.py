@@ -282,8 +282,8 @@ def tune(
     space: Annotated[
         str,
         typer.Argument(
-            help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation, data_efficiency, recipe or "
-            "teachers."
+            help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation, data_efficiency, recipe, "
+            "hmi_weight or teachers."
         ),
     ],
     data: Annotated[
