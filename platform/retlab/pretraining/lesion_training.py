@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.data.corpus import Corpus
-from retlab.data.lesions import in_cells, plant
-from retlab.encoders.fast_cpu import keeping_freed_memory
+from retlab.data.lesions import Pixels, in_cells, plant
 from retlab.encoders.lesion_network import STRIDE
 from retlab.encoders.precision import autocast, choose_dtype
 from retlab.encoders.preprocessing import Preprocessing
@@ -21,7 +22,6 @@ from retlab.errors import RetlabError
 
 PHOTOGRAPHS, WINDOWS, WINDOW_SIDE = 8, 3, 96  # a step's photographs, the windows of each, and their pixels
 POSITIVE_WEIGHT = 3
-CPU = torch.device("cpu")
 
 
 def lesion_loss(logits: Tensor, masks: Tensor) -> Tensor:
@@ -38,27 +38,39 @@ def untrained_network(settings: LesionNetworkSettings) -> TimmEncoder:
 
 
 def train_network(encoder: TimmEncoder, corpus: Corpus, settings: LesionNetworkSettings) -> Iterator[float]:
-    """Trains `encoder` in place, and yields each step's loss."""
-    options, kinds, network = settings.network, settings.lesions.planted(), encoder.model.train()
-    random, dtype = np.random.default_rng(settings.seed), choose_dtype(options.precision, CPU)
+    """Trains `encoder` in place, on the device where it is, and yields each step's loss."""
+    options, device = settings.network, encoder.device
+    network: Any = encoder.model.train()
+    dtype = choose_dtype(options.precision, device)
+    dtype = torch.float32 if dtype == torch.float16 else dtype  # which would need a scaled loss
+    random = np.random.default_rng(settings.seed)
     optimizer = torch.optim.AdamW(network.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, options.lr, total_steps=options.steps + 1)
-    with keeping_freed_memory(CPU):
-        for step in range(options.steps):
-            planted = [
-                plant(photograph, kinds, random, options.density, (top, left, WINDOW_SIDE))
-                for photograph in encoder.stored_pixels(corpus, random.integers(len(corpus), size=PHOTOGRAPHS))
-                for top, left in random.integers(options.image_size - WINDOW_SIDE + 1, size=(WINDOWS, 2))
-            ]
-            windows, masks = map(np.stack, zip(*planted, strict=True))
-            with autocast(CPU, dtype):
-                logits, _ = network.maps(encoder.normalise(torch.tensor(windows)))  # type: ignore[operator]
-            loss = lesion_loss(logits, torch.tensor(in_cells(masks, STRIDE)))
-            if not loss.isfinite():
-                raise RetlabError(f"The loss isn't finite at step {step + 1}. Lower network.lr.")
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
-            yield loss.item()
+    for step in range(options.steps):
+        photographs = encoder.stored_pixels(corpus, random.integers(len(corpus), size=PHOTOGRAPHS))
+        windows, masks = _planted_windows(photographs, settings, random)
+        with autocast(device, dtype):
+            logits, _ = network.maps(encoder.normalise(torch.tensor(windows, device=device)))
+        loss = lesion_loss(logits, torch.tensor(in_cells(masks, STRIDE), device=device))
+        if not loss.isfinite():
+            raise RetlabError(f"The loss isn't finite at step {step + 1}. Lower network.lr.")
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        schedule.step()
+        yield loss.item()
     network.eval()
+
+
+def _planted_windows(
+    photographs: Pixels, settings: LesionNetworkSettings, random: np.random.Generator
+) -> tuple[Pixels, NDArray[np.bool_]]:
+    """Random windows with synthetic lesions [N, side, side, 3], and where each kind is [N, kinds, side, side]."""
+    options, kinds = settings.network, settings.lesions.planted()
+    windows, masks = [], []
+    for photograph in photographs:
+        for top, left in random.integers(options.image_size - WINDOW_SIDE + 1, size=(WINDOWS, 2)):
+            window, mask = plant(photograph, kinds, random, options.density, (top, left, WINDOW_SIDE))
+            windows.append(window)
+            masks.append(mask)
+    return np.stack(windows), np.stack(masks)

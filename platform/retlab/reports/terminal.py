@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -11,10 +12,12 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-LOG_INTERVAL_SECONDS = 20
+LOG_INTERVAL_SECONDS, LONGEST_SILENCE_SECONDS = 20, 40
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 Advance = Callable[[int, str], None]
+_last_said = time.monotonic()
+_live_bars: set[Progress] = set()
 
 
 def plain(text: str) -> str:
@@ -28,11 +31,31 @@ def aligned(rows: Sequence[Sequence[str]]) -> str:
 
 
 def say(message: str, style: str | None = None) -> None:
+    global _last_said
     console.print(plain(message), style=style)
+    _last_said = time.monotonic()
 
 
 def warn(message: str) -> None:
     say(f"Warning: {message}", "yellow")
+
+
+@contextlib.contextmanager
+def never_silent() -> Iterator[None]:
+    """Says that the job is alive, whenever nothing else has been said for a while and no bar is moving."""
+    began, ended = time.monotonic(), threading.Event()
+
+    def watch() -> None:
+        while not ended.wait(LONGEST_SILENCE_SECONDS / 8):
+            now = time.monotonic()
+            if now - max(began, _last_said) > LONGEST_SILENCE_SECONDS and not _live_bars:
+                say(f"Still working, after {timedelta(seconds=round(now - began))}.")
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
 
 
 @contextlib.contextmanager
@@ -64,5 +87,8 @@ def progress_bar(title: str, total: int) -> Iterator[Advance]:
             say(f"{title} {done}/{total}{left}  {note}".rstrip())
             last_line = time.monotonic()
 
-    with bar if console.is_terminal else contextlib.nullcontext():
+    with contextlib.ExitStack() as end:
+        if console.is_terminal:
+            _live_bars.add(end.enter_context(bar))
+            end.callback(_live_bars.discard, bar)
         yield advance

@@ -1,0 +1,51 @@
+"""Training the lesion network, for `pretrain`, `fit` and `lesions` alike."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from safetensors.torch import load, save
+
+from retlab.config.lesion_network import LesionNetworkSettings
+from retlab.config.settings import Device
+from retlab.data.corpus import Corpus
+from retlab.encoders.timm_models import TimmEncoder
+from retlab.pretraining.lesion_training import train_network, untrained_network
+from retlab.reports.terminal import progress_bar
+from retlab.runtime.cluster import Cluster
+from retlab.runtime.one_device import on_one_device
+
+TITLE = "Training the lesion network"
+AVERAGED_STEPS = 50
+
+
+def train_lesion_network(
+    cluster: Cluster, corpus: Corpus, settings: LesionNetworkSettings, device: Device = "auto"
+) -> tuple[TimmEncoder, list[float]]:
+    """The trained network, and the loss of each step."""
+    encoder, losses = untrained_network(settings), list[float]()
+    work = functools.partial(_losses_then_weights, corpus, settings)
+    with progress_bar(TITLE, settings.network.steps) as advance:
+        for report in on_one_device(cluster, work, device, TITLE):
+            if isinstance(report, bytes):
+                encoder.model.load_state_dict(load(report))
+            else:
+                losses.append(report)
+                advance(len(losses), f"loss {recent_loss(losses):.4f}")
+    return encoder, losses
+
+
+def recent_loss(losses: list[float]) -> float:
+    return float(np.mean(losses[-AVERAGED_STEPS:]))
+
+
+def _losses_then_weights(
+    corpus: Corpus, settings: LesionNetworkSettings, device: torch.device
+) -> Iterator[float | bytes]:
+    encoder = untrained_network(settings)
+    encoder.model.to(device)
+    yield from train_network(encoder, corpus, settings)
+    yield save({name: tensor.cpu().contiguous() for name, tensor in encoder.model.state_dict().items()})
