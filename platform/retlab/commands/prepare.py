@@ -62,6 +62,8 @@ def prepare(
     layout: str | None = None,
     positive: Sequence[str] | str = (),
     patient_pattern: str | None = None,
+    mask_background: str | int | None = None,
+    masks_drawn_on: str | None = None,
     overrides: Overrides = None,
 ) -> PrepareResult:
     """Write the photographs under `photos` as a dataset in `out`. The arguments are those of `retlab prepare`."""
