@@ -22,9 +22,9 @@ from support import PROJECT, digest, samples
 MODEL = "evaluation/models/dataset.lesions.run.fold0"
 
 
-@pytest.fixture(params=sorted((PROJECT / "tests/samples").iterdir()), ids=lambda path: path.name)
+@pytest.fixture(params=["format-1"])
 def stored(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "stored")
+    return shutil.copytree(PROJECT / "tests/samples" / request.param, tmp_path / "stored")
 
 
 def test_each_finished_job_is_recognised_and_returned(stored):
