@@ -20,12 +20,12 @@ from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import READINGS, ReadOut
 from retlab.encoders.textured import TexturedNetwork
+from retlab.encoders.view_files import load_views, save_views
 from retlab.encoders.weights import Tensors, load_strictly, read_tensors
 from retlab.errors import UserError
 from retlab.storage import Location
 
-CONFIG, WEIGHTS, LESIONS, MIXING = "config.json", "model.safetensors", "lesions", "mixing/mixing.safetensors"
-TEXTURES = "textures/bases.safetensors"
+CONFIG, WEIGHTS, LESIONS = "config.json", "model.safetensors", "lesions"
 CROP_MODES: dict[str, Any] = {"center": "crop", "squash": "stretch", "border": "pad"}
 Built = TypeVar("Built")
 
@@ -59,13 +59,7 @@ class TimmEncoder(Encoder):
             "retlab_preprocessing": asdict(fit),
         } | ({} if readout == "cls" else {"retlab_readout": readout})
         if joined:
-            config["retlab_views"] = {"disc": joined.disc, "lesions": joined.lesions is not None}
-            if joined.weight is not None and joined.centre is not None:
-                config["retlab_views"]["mixed"] = True
-                (folder / MIXING).write_bytes(save({"centre": joined.centre.cpu(), "weight": joined.weight.cpu()}))
-            if isinstance(joined, TexturedNetwork):
-                config["retlab_views"]["textures"] = True
-                (folder / TEXTURES).write_bytes(save({view: basis.cpu() for view, basis in joined.bases().items()}))
+            config["retlab_views"] = save_views(joined, folder)
             if joined.lesions:
                 as_lesion_encoder(joined.lesions).save(folder / LESIONS)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.backbone.state_dict().items()}
@@ -108,6 +102,11 @@ def join_views(
     return replace(whole, model=network, preprocessing=INPUT, origin=replace(whole.origin, loaded_as=None))
 
 
+def with_views(vit: TimmEncoder, network: JoinedNetwork) -> TimmEncoder:
+    """The encoder whose network is these joined views of `vit`."""
+    return replace(vit, model=network, preprocessing=INPUT, origin=replace(vit.origin, loaded_as=None))
+
+
 def as_lesion_encoder(network: LesionNetwork) -> TimmEncoder:
     return TimmEncoder(LESIONS, network, INPUT, architecture="retlab_lesion_network", model_args=network.shape)
 
@@ -144,10 +143,9 @@ def from_folder(name: str, folder: Location, size: int | None, model_args: dict[
     encoder = replace(encoder, model=ReadOut(encoder.model, readout)) if readout else encoder
     if not (views := config.get("retlab_views")):
         return encoder
-    lesions = from_folder(name, folder / LESIONS, None, {}) if views["lesions"] else None
-    mixing = read_tensors(folder / MIXING) if views.get("mixed") else None
-    bases = read_tensors(folder / TEXTURES) if views.get("textures") else None
-    return join_views(encoder, views["disc"], lesions, mixing, bases)
+    lesions: Any = from_folder(name, folder / LESIONS, None, {}).model if views["lesions"] else None
+    whole: Any = encoder.model
+    return with_views(encoder, load_views(views, folder, whole, encoder.preprocessing, lesions))
 
 
 def from_tensors(
