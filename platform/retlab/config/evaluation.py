@@ -34,6 +34,15 @@ ScoredPart = Literal["test", "validation", "cross-validation"]
 ShiftKind = Literal["blur", "dim", "tint", "compress", "crop"]
 
 
+class OverlapSettings(Section):
+    """Who counts as seen before, for every command that scores."""
+
+    separate_patient_ids: Annotated[bool, LATER] = False
+    """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
+    allow_pretraining_overlap: Annotated[bool, LATER] = False
+    """Also score patients whom an encoder saw without their labels. The report then counts them."""
+
+
 class EmbedSettings(Section):
     """The settings of `embed`."""
 
@@ -121,6 +130,9 @@ class SegmentSettings(Section):
     """The decoder's width at full resolution."""
     field_width: Annotated[int, Field(ge=32, le=4096)] | None = None
     """Each field of view is scaled to this many pixels. Unset, the median of the stored photographs."""
+    missing_masks: Annotated[Literal["auto", "empty", "unknown"], LATER] = "auto"
+    """Whether a photograph with no mask file of a finding has none of it, or is left out for it. `auto` goes by the
+    class's name, or stops."""
     random_weights: bool = True
     """Also train the heads on the first encoder with random weights, to show what pre-training adds."""
     workers: PositiveInt = 1
@@ -236,7 +248,7 @@ class EvaluationTracking(Section):
     """Also log `predictions.parquet`, which holds file names and patient IDs."""
 
 
-class EvaluateSettings(EmbedSettings):
+class EvaluateSettings(OverlapSettings, EmbedSettings):
     """The settings of `evaluate`."""
 
     seed: Seed = 0
@@ -272,7 +284,7 @@ class AnalysisSettings(Section):
     """Bootstrap draws."""
 
 
-class AnalyzeSettings(EmbedSettings):
+class AnalyzeSettings(OverlapSettings, EmbedSettings):
     """The settings of `analyze`."""
 
     seed: Seed = 0

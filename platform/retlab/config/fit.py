@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from retlab.config.evaluation import OverlapSettings
 from retlab.config.lesion_network import NetworkSettings
 from retlab.config.settings import (
     ClusterSettings,
@@ -95,10 +96,10 @@ class StudyTracking(Section):
     model: bool = True
     """Log the model that `fit` makes."""
     pictures: bool | None = None
-    """Log the report, which shows photographs. Unset, only to a store on this machine."""
+    """With `true`, the logged report keeps its worst errors, with their photographs and file names."""
 
 
-class ValidateSettings(Section):
+class ValidateSettings(OverlapSettings):
     """The settings of `validate`."""
 
     seed: Seed = 0
