@@ -27,10 +27,10 @@ def is_on_this_machine() -> bool:
 
 
 def takes_pictures(wanted: bool | None, synthetic: bool) -> bool:
-    """Unless the user has said, pictures of real eyes go only to a store on this machine."""
-    return (is_on_this_machine() or synthetic) if wanted is None else wanted
+    """Unless the user has said, no picture of a real eye is logged."""
+    return synthetic if wanted is None else wanted
 
 
 def sqlite_file() -> Path | None:
-    uri = tracking_uri()
+    uri = tracking_uri().partition("?")[0]
     return Path(uri.removeprefix(SQLITE)).absolute() if uri.startswith(SQLITE) else None

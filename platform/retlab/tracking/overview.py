@@ -10,8 +10,8 @@ from typing import Any
 from retlab.tracking.store import Store
 
 VIEW, NAME_COLUMN = "retlab", "attributes.`Run Name`"
-SCORES = ("primary", "primary_ci_low", "primary_ci_high", "validation/macro_auroc", "dice")
-SUBJECTS = ("encoder", "dataset", "task", "protocol", "budget")
+SCORES = ("primary", "primary_ci_low", "primary_ci_high", "validation/primary", "validation/macro_auroc", "dice")
+SUBJECTS = ("recipe", "encoder", "dataset", "task", "protocol", "budget")
 NEWEST_RUNS, MOST_SETTINGS = 500, 6
 
 
@@ -41,11 +41,12 @@ def _view(runs: Sequence[Any]) -> dict[str, Any]:
 
 
 def _varied_settings(runs: Sequence[Any]) -> list[str]:
-    """Those that differ among pre-training runs or trials, the loss's first."""
+    """Those that differ among pre-training runs, trials or the encoders that were scored, the loss's first."""
     values = defaultdict(set)
     for run in runs:
-        if run.data.tags["retlab.kind"] in ("pretrain", "trial"):
-            for name, value in run.data.params.items():
+        is_training = run.data.tags["retlab.kind"] in ("pretrain", "trial")
+        for name, value in run.data.params.items():
+            if is_training or name.startswith("loss.") or name == "pretraining_seed":
                 values[name].add(value)
-    varied = (name for name, found in values.items() if len(found) > 1 and name != "trial")
+    varied = (name for name, found in values.items() if len(found) > 1 and name not in ("trial", *SUBJECTS))
     return sorted(varied, key=lambda name: (not name.startswith("loss."), name))[:MOST_SETTINGS]

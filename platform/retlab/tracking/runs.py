@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from retlab.errors import UserError
 from retlab.records import fingerprint, read_record
 from retlab.storage import Location
-from retlab.tracking.location import is_on_this_machine, shown_uri
+from retlab.tracking.location import is_on_this_machine, shown_uri, sqlite_file
 from retlab.tracking.outbox import Outbox, Warn
 from retlab.tracking.store import PARENT, Store, Unreachable
 
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 FLUSH_SECONDS = 5
-MAX_PARAMETER_LENGTH = 6000
 
 
 def job_tags(kind: str, folder: object, synthetic: bool) -> dict[str, str]:
@@ -60,10 +59,11 @@ class Tracker:
             self.store.experiment_id(experiment)
         except Unreachable as error:
             if folder is None or read_record(folder) is None:
-                raise UserError(
-                    f"Can't use MLflow at {shown_uri()} ({error}). "
-                    "Check MLFLOW_TRACKING_URI, or unset it to track in a local file."
-                ) from None  # the cause may quote a password
+                remedy = "Check MLFLOW_TRACKING_URI, or unset it to track in a local file."
+                if sqlite_file():
+                    remedy = "Mend that and repeat the command, or set MLFLOW_TRACKING_URI to another store."
+                # Without the cause, which may quote a password.
+                raise UserError(f"Can't use MLflow at {shown_uri()} ({error}). {remedy}") from None
 
     @property
     def client(self) -> MlflowClient:
@@ -91,7 +91,7 @@ class Tracker:
     ) -> TrackedRun:
         """Go on with the run `resume` if the store has it. A run that MLflow hasn't seen yet goes by an alias."""
         alias = resume or f"alias-{fingerprint([tags[PARENT], name]) if PARENT in tags else uuid.uuid4().hex}"
-        texts = {key: str(value)[:MAX_PARAMETER_LENGTH] for key, value in parameters.items()}
+        texts = {key: str(value) for key, value in parameters.items()}
         about = {"experiment": self.experiment, "name": name, "parameters": texts, "tags": dict(tags)}
         self.outbox.send({"do": "start", "run": alias, **about}, new=resume is None)
         return TrackedRun(self.outbox, self.store.known_ids.get(alias, alias))
@@ -131,7 +131,7 @@ class TrackedRun:
 
     def end(self, status: str, note: str = "") -> None:
         self.flush()
-        self._send("end", status=status, note=note[:MAX_PARAMETER_LENGTH], time=int(time.time() * 1000))
+        self._send("end", status=status, note=note, time=int(time.time() * 1000))
 
     def flush(self) -> None:
         points, self._points = self._points, []

@@ -15,9 +15,11 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
-from retlab.errors import UserError
-from retlab.tracking.backup import backup_folder, restore_store
+from retlab.errors import UserError, first_line
+from retlab.tracking.backup import backup_folder
 from retlab.tracking.location import is_on_this_machine, sqlite_file, tracking_uri
+from retlab.tracking.names import LONGEST_NAME, mlflow_name, mlflow_pairs, mlflow_text
+from retlab.tracking.sqlite_store import ensure_store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -35,7 +37,7 @@ FINAL_ANSWERS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_
 
 
 class Unreachable(Exception):
-    """It may work later. The message is only the kind of error, since MLflow's own may quote a password."""
+    """It may work later. Of a server the message is only the kind of error, since MLflow's may quote a password."""
 
 
 class Refused(Unreachable):
@@ -60,7 +62,7 @@ class Store:
         logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
         with _creation_lock():
             if database := sqlite_file():
-                restore_store(database)
+                ensure_store(database)
             return mlflow.MlflowClient(tracking_uri())
 
     def experiment_id(self, name: str) -> str:
@@ -119,15 +121,17 @@ class Store:
         from mlflow.entities import Param
 
         if run is None:
-            tags = update["tags"] | {ALIAS: update["run"]}
+            tags = mlflow_pairs(update["tags"]) | {ALIAS: update["run"]}
             tags |= {PARENT: self._id(tags[PARENT])} if PARENT in tags else {}
-            run = self.client.create_run(self.experiment_id(update["experiment"]), tags=tags, run_name=update["name"])
+            name = mlflow_text(update["name"], LONGEST_NAME)
+            run = self.client.create_run(self.experiment_id(update["experiment"]), tags=tags, run_name=name)
             self._last_steps[run.info.run_id] = {}
         else:
             self.client.update_run(run.info.run_id, status="RUNNING")
         self.known_ids[update["run"]] = self.known_ids[run.info.run_id] = run.info.run_id
-        if not run.data.params:
-            self.client.log_batch(run.info.run_id, params=[Param(*pair) for pair in update["parameters"].items()])
+        parameters = mlflow_pairs(update["parameters"])
+        lacking = [Param(key, value) for key, value in parameters.items() if key not in run.data.params]
+        self.client.log_batch(run.info.run_id, params=lacking)  # MLflow never changes one that it has
 
     def _metrics(self, run: str, update: Update) -> None:
         from mlflow.entities import Metric
@@ -137,7 +141,8 @@ class Store:
             history = functools.partial(self.client.get_metric_history, run)
             last = {key: max(point.step for point in history(key)) for key in self.client.get_run(run).data.metrics}
         metrics = []
-        for key, value, time, step in update["points"]:
+        for name, value, time, step in update["points"]:
+            key = mlflow_name(name)
             if step > last.get(key, -1):
                 last[key] = step
                 metrics.append(Metric(key, value, time, step))
@@ -154,7 +159,7 @@ class Store:
 
     def _end(self, run: str, update: Update) -> None:
         if update["note"]:
-            self.client.set_tag(run, "retlab.note", update["note"])
+            self.client.set_tag(run, "retlab.note", mlflow_text(update["note"]))
         self.client.set_terminated(run, update["status"], update["time"])
         self._last_steps.pop(run, None)
 
@@ -169,7 +174,8 @@ def _asking() -> Iterator[None]:
         raise Refused(str(error)) from None
     except Exception as error:  # MLflow passes on its HTTP and database clients' errors
         code = getattr(error, "error_code", None)
-        raise (Refused(code) if code in FINAL_ANSWERS else Unreachable(type(error).__name__)) from None
+        cause = first_line(error) if sqlite_file() else type(error).__name__
+        raise (Refused(code) if code in FINAL_ANSWERS else Unreachable(cause)) from None
 
 
 def _creation_lock() -> contextlib.AbstractContextManager[Any]:
