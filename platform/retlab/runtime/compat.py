@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import ray
 import yaml
 
 HEAD_RESOURCE = "node:__internal_head__"
+AGENT_PORTS = ("metrics_agent_port", "metrics_export_port", "runtime_env_agent_port", "dashboard_agent_listen_port")
 
 
 def usable_cpus() -> int:
@@ -114,6 +116,37 @@ def processes_in_group(group: int) -> contextlib.AbstractContextManager[None]:
 
 def init_on_loopback(**options: Any) -> Any:
     return ray.init(address="local", _node_ip_address="127.0.0.1", **options)
+
+
+def without_waiting_for_agents() -> contextlib.AbstractContextManager[None]:
+    """For `ray.init`: the ports of Ray's two agents are chosen beforehand.
+
+    Left to choose, the agents have 15 seconds to report them, or the node aborts. A busy machine takes longer.
+    """
+    start_raylet = ray._private.node.Node.start_raylet
+
+    def start_with_known_ports(node: Any, *arguments: Any, **options: Any) -> None:
+        for name in AGENT_PORTS:
+            setattr(node._ray_params, name, _reserved_port())
+        # The raylet is told the others, and reads this one from a file.
+        name, port = ray._raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, node.dashboard_agent_listen_port
+        ray._raylet.persist_port(node.get_session_dir_path(), node.node_id, name, port)
+        start_raylet(node, *arguments, **options)
+
+    return _replaced(ray._private.node.Node, start_raylet=start_with_known_ports)
+
+
+def default_logs_folder() -> Path:
+    """Of the Ray that was last started on this machine."""
+    return Path(ray._common.utils.get_default_ray_temp_dir(), "session_latest/logs")
+
+
+def _reserved_port() -> int:
+    """A free port. A connection has just closed on it, so for a minute only a server that asks for it gets it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        connection, _ = server.accept()
+        connection.close()
+        return int(server.getsockname()[1])
 
 
 def file_rendezvous(backend: str) -> Any:

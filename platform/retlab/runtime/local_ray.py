@@ -15,6 +15,7 @@ from pathlib import Path
 import ray
 
 import retlab
+from retlab.errors import RetlabError, first_line
 from retlab.reports.terminal import say
 from retlab.runtime import compat
 from retlab.runtime.resources import Capacity, NodeType
@@ -22,6 +23,8 @@ from retlab.runtime.resources import Capacity, NodeType
 OBJECT_STORE_BYTES_PER_CPU = 256 * 2**20
 # Ray's CPUs are slots, not cores. Training workers hold theirs while they wait for data, so a local node has spares.
 SLOTS_PER_CORE = 2
+START_SECONDS = 300  # for each of Ray's processes. Its own limits, of 30 to 60, are too short for a busy machine
+HIDE_UNRESERVED_GPUS = {"RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}  # or a task that reserved no GPU sees them all
 LOCAL_MARK = "retlab_cores"  # a resource that only this kind of node has
 
 
@@ -30,23 +33,27 @@ def start_local_ray(until: contextlib.ExitStack, dashboard: bool) -> None:
         # It stays set: Ray's client keeps the first token that it reads for the life of the process.
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     capacity = local_capacity()
-    for_ray = {
+    for_ray = HIDE_UNRESERVED_GPUS | {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node on loopback, on Linux too
         # Ray warns at four times this many processes, which two trials of a search reach on a laptop.
         "RAY_worker_maximum_startup_concurrency": str(2 * capacity.cpus),
+        "RAY_gcs_server_port_wait_time_s": str(START_SECONDS),
+        "RAY_agent_register_timeout_ms": str(1000 * START_SECONDS),
+        "RAY_worker_register_timeout_seconds": str(START_SECONDS),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "NCCL_SOCKET_IFNAME": "lo",
     }
     if (source_root := Path(retlab.__file__).parents[1]).name == "platform":  # a checkout, perhaps not installed
         for_ray["PYTHONPATH"] = os.pathsep.join(filter(None, [str(source_root), os.environ.get("PYTHONPATH")]))
     until.enter_context(compat.nodes_on_loopback())
+    until.enter_context(compat.without_waiting_for_agents())
     # One machine is no spot instance, and the watcher is another process to start for each run.
     until.enter_context(environment({"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0"}))
     home = Path(until.enter_context(tempfile.TemporaryDirectory(prefix="retlab-ray-")))
     in_own_group = _own_process_group(until)
     until.callback(ray.shutdown)
-    with environment(for_ray), in_own_group, _head_processes(home, dashboard):
+    with environment(for_ray), in_own_group, _head_processes(home, dashboard), _explained_start():
         started = compat.init_on_loopback(
             num_cpus=capacity.cpus,
             num_gpus=capacity.gpus,
@@ -85,6 +92,18 @@ def environment(changes: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _explained_start() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Ray raises a bare Exception for a timeout
+        raise RetlabError(
+            f"Ray didn't start on this machine: {first_line(error)}\n"
+            "The usual causes are a very busy machine and a full disk. Repeat the command.\n"
+            f"Ray's logs are in {compat.default_logs_folder()}"
+        ) from error
 
 
 def _head_processes(home: Path, dashboard: bool) -> contextlib.AbstractContextManager[None]:
