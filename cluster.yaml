@@ -9,6 +9,8 @@ auth_mode: token
 provider:
   type: aws
   region: us-west-2
+  # One zone, since AWS bills the gradients that cross zones. If it has no GPUs to spare, name another.
+  availability_zone: us-west-2a
   cache_stopped_nodes: false
 
 auth:

@@ -17,6 +17,7 @@ from ray._private.runtime_env.packaging import create_package
 from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.dashboard.utils import get_address_for_submission_client
 
 from retlab.config.loading import load_recipe
 from retlab.runtime.resources import NodeType, plan_training, with_autoscaler
@@ -73,6 +74,17 @@ def test_cluster_yaml_is_valid_for_ray_and_each_node_for_ec2(monkeypatch):
     assert CLUSTER["docker"]["image"].startswith(f"rayproject/ray:{RAY_VERSION}-")
     assert "security_group" not in CLUSTER["provider"]
     assert "0.0.0.0" not in str(CLUSTER)
+
+
+def test_all_nodes_share_one_zone_of_the_region():
+    assert re.fullmatch(CLUSTER["provider"]["region"] + "[a-z]", CLUSTER["provider"]["availability_zone"])
+
+
+def test_the_walkthroughs_first_job_goes_to_the_tunnel(monkeypatch):
+    walkthrough = (PROJECT / "docs/cluster.md").read_text().partition("\nray up cluster.yaml")[2]
+    for name, value in re.findall(r"^export (\w+)=(\S+)", walkthrough.partition("ray job submit")[0], re.MULTILINE):
+        monkeypatch.setenv(name, value)
+    assert get_address_for_submission_client(None) == "http://127.0.0.1:8265"
 
 
 @pytest.mark.parametrize(("recipe", "gpus"), [("demo", 1), ("small", 4), ("base", 16)])
