@@ -31,8 +31,7 @@ needs_cuda = pytest.mark.skipif(is_rehearsal(), reason="a rehearsal has no GPU m
 def gpu():
     if not is_rehearsal() and (fault := cuda_fault()):
         pytest.skip(f"there is no GPU: {fault}")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield open_device("cpu" if is_rehearsal() else "cuda")
+    return open_device("cpu" if is_rehearsal() else "cuda")
 
 
 def run(folder, device, changes=(), stop_after=None):

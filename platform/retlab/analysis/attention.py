@@ -18,7 +18,7 @@ def attention_colours(encoder: Encoder, pixels: NDArray[np.uint8]) -> Floats:
     """[N, S, S, 3] to RGB in [0, 1], [N, G, G, 3], from the last block. One PCA serves all N, so colours compare."""
     vit = Vit(encoder)
     images = encoder.normalise(torch.tensor(pixels, device=encoder.device))
-    attention = vit.trace(images, watched=[len(vit.blocks) - 1]).attention[0].flatten(0, 1).double().cpu().numpy()
+    attention = vit.trace(images, watched=[len(vit.blocks) - 1]).attention[0].flatten(0, 1).cpu().double().numpy()
     centred = attention - attention.mean(0)
     components = centred @ np.linalg.svd(centred, full_matrices=False)[2][:3].T
     components *= np.where((components**3).sum(0) < 0, -1, 1)  # the rare, strongly attended side is the bright one

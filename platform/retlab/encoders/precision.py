@@ -22,5 +22,12 @@ def choose_dtype(precision: Precision, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def use_full_float32() -> None:
+    """For this process. By default, a GPU rounds the inputs of float32 convolutions to TF32's ten bits."""
+    torch.backends.cudnn.allow_tf32 = False
+
+
 def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
+    if device.type == "cuda":
+        use_full_float32()  # for a model that the user has put on a GPU
     return torch.autocast(device.type, dtype, enabled=dtype != torch.float32)

@@ -6,7 +6,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ from retlab.data.read_plan import Indices
 from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.reports.terminal import progress_bar, say
 from retlab.runtime.cluster import Cluster, explained_failures, limit_ray_data
-from retlab.runtime.devices import explained_memory, open_device
+from retlab.runtime.devices import cuda_fault, explained_memory, is_out_of_memory, open_device
 from retlab.runtime.plugins import with_plugins
 from retlab.runtime.reservations import Shortage, wait_for
 from retlab.runtime.resources import WorkerPlan
@@ -28,14 +28,17 @@ Work = Callable[[Indices, torch.device], Result]
 ROWS_PER_BLOCK = {"cpu": 64, "cuda": 512, "mps": 128}
 THREADS_PER_CPU_ACTOR = 4
 BLOCKS_WORTH_A_NEW_GPU = 100  # one that is up embeds fewer in less time than a node takes to start
-MEMORY_REMEDY = "Use a smaller features.image_size, or a device with more memory."
+MEMORY_REMEDY = "Even one photograph at a time doesn't fit. Use a smaller encoder, or a device with more memory."
 FASTER_THAN_AN_ACTOR = 256  # rows, on one machine's CPUs, where an actor would only add its start-up
 
 
 def map_rows(
     cluster: Cluster, work: Work[Result], count: int, device: Device, title: str, without_ray_up_to: int | None = None
 ) -> Iterator[tuple[Indices, Result]]:
-    """Each block of `range(count)` with its result, in any order. Each actor unpickles `work` once."""
+    """Each block of `range(count)` with its result, in any order. Each actor unpickles `work` once.
+
+    If memory runs out, `work` is called again on fewer of the same rows.
+    """
     if without_ray_up_to is None:
         capacity = cluster.capacity_for(device)
         on_own_cpus = capacity.local_cores and not capacity.uses_gpu(device)
@@ -52,7 +55,7 @@ def map_rows(
 
 def device_without_ray(device: Device, count: int, without_ray_up_to: int) -> str | None:
     """Where this process does the work itself, the kind of device. A cluster's GPUs are used only when reserved."""
-    has_own_gpu = device in ("auto", "cuda") and not os.environ.get("RAY_ADDRESS") and torch.cuda.is_available()
+    has_own_gpu = device in ("auto", "cuda") and not os.environ.get("RAY_ADDRESS") and not cuda_fault()
     if device != "mps" and (count > without_ray_up_to or (device == "cuda" and not has_own_gpu)):
         return None
     return "mps" if device == "mps" else "cuda" if has_own_gpu else "cpu"
@@ -64,9 +67,33 @@ def _blocks(count: int, kind: str) -> list[Indices]:
     return np.array_split(rows, range(size, count, size) if kind == "cuda" else -(-count // size)) if count else []
 
 
+class _WithinMemory(Generic[Result]):
+    """Does the work of a block in parts, which are halved for good whenever the device runs out of memory."""
+
+    def __init__(self, work: Work[Result], kind: str) -> None:
+        self.work, self.kind = work, kind
+        self.most_rows: int | None = None
+
+    def __call__(self, rows: Indices) -> list[tuple[Indices, Result]]:
+        device, results = open_device(self.kind), []
+        with explained_memory(MEMORY_REMEDY):
+            while len(rows):
+                part = rows[: self.most_rows]
+                try:
+                    results.append((part, self.work(part, device)))
+                    rows = rows[len(part) :]
+                except (MemoryError, RuntimeError) as error:
+                    if len(part) == 1 or not is_out_of_memory(error):
+                        raise
+                    self.most_rows = len(part) // 2
+        return results
+
+
 def _here(work: Work[Result], count: int, kind: str) -> Iterator[tuple[Indices, Result]]:
-    with explained_memory(MEMORY_REMEDY), keeping_freed_memory(torch.device(kind)):
-        yield from ((rows, work(rows, open_device(kind))) for rows in _blocks(count, kind))
+    run = _WithinMemory(work, kind)
+    with keeping_freed_memory(torch.device(kind)):
+        for rows in _blocks(count, kind):
+            yield from run(rows)
 
 
 def _on_actors(
@@ -102,9 +129,9 @@ def _on_actors(
 class _Actor:
     def __init__(self, shared: list[Any], kind: str, threads: int) -> None:
         torch.set_num_threads(threads)
-        self.work, self.kind = ray.get(shared[0]), kind
+        self.run = _WithinMemory[Any](ray.get(shared[0]), kind)
 
     def __call__(self, block: dict[str, Any]) -> pa.Table:
-        rows = np.array(block["row"])
-        with explained_memory(MEMORY_REMEDY), keeping_freed_memory(torch.device(self.kind)):
-            return pa.table({"result": [pickle.dumps((rows, self.work(rows, open_device(self.kind))))]})
+        with keeping_freed_memory(torch.device(self.run.kind)):
+            results = self.run(np.array(block["row"]))
+        return pa.table({"result": [pickle.dumps(result) for result in results]})

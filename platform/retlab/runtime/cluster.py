@@ -22,7 +22,7 @@ from retlab.errors import RetlabError, UserError, first_line
 from retlab.reports.terminal import warn
 from retlab.runtime import compat
 from retlab.runtime.devices import cuda_fault, is_rehearsal
-from retlab.runtime.local_ray import LOCAL_MARK, environment, local_capacity, start_local_ray
+from retlab.runtime.local_ray import HIDE_UNRESERVED_GPUS, LOCAL_MARK, environment, local_capacity, start_local_ray
 from retlab.runtime.resources import Capacity, NodeType, with_autoscaler
 
 _warn_once = functools.cache(warn)
@@ -37,6 +37,7 @@ class Cluster(contextlib.ExitStack):
         """A Ray worker can't see the machine's GPUs, so it is given its driver's `capacity`."""
         super().__init__()
         self._capacity, self._dashboard = capacity, dashboard
+        self._sees_gpus = capacity is None
         self.settings = settings or ClusterSettings()
 
     def connect(self) -> None:
@@ -80,7 +81,8 @@ class Cluster(contextlib.ExitStack):
         capacity = self.capacity()
         if device == "auto" and capacity.open_ended and not capacity.gpus:
             _warn_once("No GPU is up, so this runs on CPUs. If an autoscaler can add GPUs, set the device to cuda.")
-        if device == "auto" and capacity.local_cores and capacity.gpus and not is_rehearsal() and (why := cuda_fault()):
+        has_own_gpus = self._sees_gpus and capacity.local_cores and capacity.gpus and not is_rehearsal()
+        if device == "auto" and has_own_gpus and (why := cuda_fault()):
             warn(f"This runs on CPUs, since torch can't use this machine's GPU: {why}.")
             self._capacity = capacity = replace(capacity, nodes=(NodeType(capacity.cpus, 0),))
         return capacity
@@ -125,9 +127,10 @@ def explained_failures() -> Iterator[None]:
 def _join(address: str) -> None:
     # Workers get this very package, not whichever version their node has installed.
     package = {"py_modules": [str(Path(retlab.__file__).parent)], "excludes": ["__pycache__"]}
+    runtime_env = package | {"env_vars": HIDE_UNRESERVED_GPUS}
     try:
         with environment({"RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"}):
-            ray.init(address, runtime_env=package, log_to_driver=False, logging_level=logging.ERROR)
+            ray.init(address, runtime_env=runtime_env, log_to_driver=False, logging_level=logging.ERROR)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(
             f"Can't join the Ray cluster at RAY_ADDRESS={address.rpartition('@')[2]}: {first_line(error)}\n"

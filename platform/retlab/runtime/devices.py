@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import socket
 import warnings
 from collections.abc import Iterator
@@ -38,26 +39,45 @@ def cuda_fault() -> str | None:
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
-            return None
+            return _too_old_gpu()
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is built without CUDA. Install a CUDA build"
     reason = str(said[0].message).split(". ")[0] if said else "it finds no NVIDIA driver or no GPU"
     return f"{reason}. torch {torch.__version__} needs a driver for CUDA {torch.version.cuda}: see `nvidia-smi`"
 
 
+def _too_old_gpu() -> str | None:
+    """torch calls a GPU available even if this build has no kernels for it."""
+    import torch
+
+    oldest = min((int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list()), default=0)  # sm_75 is 7.5
+    for index in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(index)
+        if 10 * major + minor < oldest:
+            return (
+                f"the {torch.cuda.get_device_name(index)} has compute capability {major}.{minor}, and torch "
+                f"{torch.__version__} needs {oldest / 10}. Install a build for an older CUDA, or hide that GPU with "
+                "CUDA_VISIBLE_DEVICES"
+            )
+    return None
+
+
 def open_device(kind: str, index: int | None = None) -> torch.device:
     """The device, once a kernel has run on it."""
     import torch
+
+    from retlab.encoders.precision import use_full_float32
 
     if kind == "mps" and not torch.backends.mps.is_available():
         raise UserError("The device is set to mps, which needs a Mac with Apple silicon. Set it to cpu or auto.")
     if kind != "cuda":
         return torch.device(kind)
     if not (fault := cuda_fault()):
+        use_full_float32()
         try:
             torch.cuda.set_device(index or 0)
             return torch.ones(1, device="cuda").add_(1).device
-        except RuntimeError as error:  # as for a GPU that is too old for this build
+        except RuntimeError as error:
             fault = first_line(error)
     raise UserError(
         f"Ray counts a GPU on {socket.gethostname()} that torch can't use: {fault}.\n"
@@ -78,7 +98,12 @@ def explained_memory(remedy: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        said = first_line(error)
-        if isinstance(error, MemoryError) or "out of memory" in said or "can't allocate memory" in said:
-            raise RetlabError(f"A worker ran out of memory: {said[:300]}\n{remedy}") from error
+        if is_out_of_memory(error):
+            raise RetlabError(f"A worker ran out of memory: {first_line(error)[:300]}\n{remedy}") from error
         raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception of its own for it."""
+    message = first_line(error)
+    return isinstance(error, MemoryError) or "out of memory" in message or "can't allocate memory" in message
