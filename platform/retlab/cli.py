@@ -1,5 +1,6 @@
 """The command line. It parses arguments and calls the function of the same name."""
 
+import contextlib
 import errno
 import gc
 import os
@@ -12,7 +13,7 @@ import typer
 
 import retlab
 from retlab.errors import RetlabError
-from retlab.reports.terminal import aligned, plain, say, warn
+from retlab.reports.terminal import aligned, never_silent, plain, say, warn
 
 app = typer.Typer(
     help="Pre-train and evaluate encoders for fundus photographs. For research, not for diagnosis.",
@@ -65,7 +66,17 @@ def prepare(
     split_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of train, val, test.")] = None,
     keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Keep this for subgroups. Repeats.")] = None,
     missing: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="This means no label. Repeats.")] = None,
-    masks: Annotated[str | None, typer.Option(metavar="FOLDER", help="Vessel or lesion masks.")] = None,
+    masks: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER", help="Vessel or lesion masks. It may be the photographs' own folder."),
+    ] = None,
+    mask_background: Annotated[
+        str | None, typer.Option(metavar="VALUE", help="The masks' unmarked grey value or colour, as 255 or ff0000.")
+    ] = None,
+    masks_drawn_on: Annotated[
+        str | None,
+        typer.Option(metavar="stored|upright", help="Whether masks ignore their photographs' EXIF rotation."),
+    ] = None,
     layout: Annotated[str | None, typer.Option(metavar="NAME", help="A layout, if not the one recognised.")] = None,
     positive: Annotated[
         list[str] | None, typer.Option(metavar="[TASK=]CLASS", help="The positive one of two classes. Repeats.")
@@ -88,6 +99,8 @@ def prepare(
         keep=keep or (),
         missing=missing or (),
         masks=masks,
+        mask_background=mask_background,
+        masks_drawn_on=masks_drawn_on,
         layout=layout,
         positive=positive or (),
         patient_pattern=patient_pattern,
@@ -392,13 +405,15 @@ def main(*command: str) -> None:
     os.environ.setdefault("RAY_ENABLE_AUTO_CONNECT", "0")  # a late thread mustn't start a Ray with Ray's own defaults
     warnings.showwarning = lambda message, *_, **__: warn(str(message))  # without a line of code
     gc.set_threshold(100_000)  # at Python's 700, much of the time that torch and MLflow take to import is collection
+    only_serves = "ui" in sys.argv[1:2]
     try:
-        app([*command, *sys.argv[1:]], prog_name="retlab")
+        with contextlib.nullcontext() if only_serves else never_silent():
+            app([*command, *sys.argv[1:]], prog_name="retlab")
     except RetlabError as error:
         say(f"Error: {error}", "red")
         sys.exit(error.exit_status)
     except SystemExit as stop:
-        if stop.code == INTERRUPTED and "ui" not in sys.argv[1:2]:
+        if stop.code == INTERRUPTED and not only_serves:
             say("Stopped. The same command goes on from what was saved.")
         raise
     except Exception as error:

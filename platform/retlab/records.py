@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -21,6 +22,8 @@ from retlab.storage import PARTIAL_SUFFIX, Location
 RECORD = "retlab.json"
 FORMAT_VERSIONS = {"dataset": 1, "run": 1, "evaluation": 1, "search": 1, "analysis": 1, "replication": 1}
 FORMAT_VERSIONS |= {"fit": 1, "validation": 1, "similar": 1}
+IDENTITY_VERSION = "identity_version"  # a key among a record's inputs, which earlier releases didn't write
+LATER_INPUTS = ("weights", "scored")  # nor did they write these
 PACKAGES = ("retlab", "ray", "torch", "timm", "kornia", "numpy", "pillow", "pyarrow", "scikit-learn", "mlflow")
 
 
@@ -34,6 +37,10 @@ class Record:
     provenance: dict[str, Any]
     complete: bool = False
     details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_from_earlier_release(self) -> bool:
+        return IDENTITY_VERSION not in self.inputs
 
     def write(self, folder: Location) -> None:
         (folder / RECORD).write_json(asdict(self))
@@ -71,6 +78,8 @@ def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> R
         return None
     if record.kind != kind:
         raise UserError(f"{folder} holds a retlab {record.kind}, not a retlab {kind}. Choose another --out.")
+    if record.is_from_earlier_release:
+        inputs = {key: unrefined(value) for key, value in inputs.items() if key not in LATER_INPUTS}
     before = flatten({key: record.inputs.get(key) for key in inputs})
     now = flatten(json.loads(json.dumps(inputs)))
     changes = [
@@ -88,7 +97,7 @@ def claim(folder: Location, kind: str, inputs: Mapping[str, Any]) -> Record:
     """The folder's record, written now if the folder is new."""
     record = existing_record(folder, kind, inputs)
     if record is None:
-        record = Record(kind, FORMAT_VERSIONS[kind], dict(inputs), provenance())
+        record = Record(kind, FORMAT_VERSIONS[kind], {**inputs, IDENTITY_VERSION: 2}, provenance())
         record.write(folder)
     return record
 
@@ -115,6 +124,16 @@ def fingerprint(value: Any) -> str:
     """A short digest of bytes, or of anything that JSON can hold."""
     content = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
     return hashlib.sha256(content).hexdigest()[:20]
+
+
+def refined(digest: str, further: Any) -> str:
+    """An identity of two parts: the `digest` that earlier releases recorded, and all else that decides a result."""
+    return f"{digest}+{fingerprint(further)[:12]}"
+
+
+def unrefined(value: Any) -> Any:
+    """As an earlier release recorded it: each identity in it has only its first part."""
+    return json.loads(re.sub(r'(?<=[0-9a-f]{20})\+[0-9a-f]{12}"', '"', json.dumps(value)))
 
 
 def provenance() -> dict[str, Any]:

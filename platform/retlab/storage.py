@@ -80,6 +80,12 @@ class Location:
     def is_local(self) -> bool:
         return not self.uri.startswith(S3)
 
+    def ancestors(self, count: int) -> list[Location]:
+        """So many of the folders above it, the nearest first. None is above a bucket."""
+        parts = self.uri.split("/")
+        fewest = 1 if self.is_local else 3
+        return [Location("/".join(parts[:end]) or "/") for end in range(len(parts) - 1, fewest - 1, -1)][:count]
+
     def holds(self, other: Location) -> bool:
         return (other.uri + "/").startswith(self.uri.rstrip("/") + "/")
 

@@ -24,7 +24,7 @@ def labelled_dataset(folder, first_seed, count, official):
         rows.append(
             [
                 f"SECRET{index}",
-                f"SECRET{index // 2}",
+                f"SECRET{first_seed + index // 2}",
                 split,
                 WORDS[diseased],
                 grade,

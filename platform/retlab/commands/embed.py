@@ -9,7 +9,7 @@ from retlab.config.evaluation import EmbedSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.data.corpus import Corpus
 from retlab.errors import RetlabError, StorageError, UserError
-from retlab.records import fingerprint, refuse_newer
+from retlab.records import fingerprint, refined, refuse_newer, unrefined
 from retlab.runtime.cluster import Cluster
 from retlab.storage import Location, PathLike
 from retlab.workflows.datasets import open_data
@@ -40,7 +40,8 @@ def embed(encoder: EncoderLike, data: PathLike, out: PathLike, *, overrides: Ove
     model = as_encoder(encoder, options)
     with Cluster(settings=settings.cluster) as cluster:
         dataset = open_data(cluster, sources[0], settings.prepare)
-        inputs = fingerprint([model.fingerprint, dataset.fingerprint, options.projected, options.precision])
+        decisive = [model.fingerprint, dataset.fingerprint, options.projected, options.precision]
+        inputs = refined(fingerprint(unrefined(decisive)), decisive)
         _refuse_to_lose(file, inputs)
         features = features_of(cluster, model, Corpus.of([dataset]), options.device, options.precision)
     features = model.project(features) if options.projected else features
@@ -62,5 +63,5 @@ def _refuse_to_lose(file: Location, inputs: str) -> None:
     except RetlabError:
         about = {}
     refuse_newer(file, "features", int(about.get(b"retlab.format_version", 0)), FORMAT_VERSION)
-    if about.get(b"retlab.inputs") != inputs.encode():
+    if about.get(b"retlab.inputs", b"").decode() not in (inputs, unrefined(inputs)):
         raise UserError(f"{file} exists, and doesn't hold these features. Choose another --out, or delete it.")

@@ -11,6 +11,7 @@ from retlab.config.evaluation import EvaluateSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.errors import UserError
 from retlab.evaluation.cells import refuse_unsuited_encoders
+from retlab.evaluation.overlap import leave_out_seen
 from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols import PROBE, find_protocols
 from retlab.evaluation.segmentation.plan import plan_segmentation
@@ -72,5 +73,6 @@ def evaluate(
         ]
         planner, run = (plan_segmentation, run_segmentation) if segments else (make_plan, run_evaluation)
         plan: Any = planner(datasets[0], datasets[1], workspace.several(task), settings)
+        leave_out_seen(plan, encoders, earlier)
         summary = run(cluster, plan, encoders, protocols, folder)
     return EvaluateResult(str(folder), **summary)

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from retlab import workspace
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.loading import Overrides, resolve, to_yaml
 from retlab.data.lesions import SHEET, contact_sheet
-from retlab.data.selection import select_for_pretraining
+from retlab.data.provenance import Provenance, record_training
+from retlab.data.selection import Selection, select_for_pretraining
 from retlab.errors import UserError
-from retlab.pretraining.lesion_training import train_network, untrained_network
 from retlab.records import existing_record, fingerprint
-from retlab.reports.terminal import progress_bar, say
+from retlab.reports.terminal import say
 from retlab.runtime.cluster import Cluster
 from retlab.storage import PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.jobs import Job, Summary, run_job
-
-AVERAGED_STEPS = 50
+from retlab.workflows.lesion_network import recent_loss, train_lesion_network
 
 
 @dataclass(frozen=True)
@@ -48,27 +47,25 @@ def lesions(data: Sequence[PathLike] | PathLike, out: PathLike, *, overrides: Ov
     """Train the lesion network. The same call again returns at once if it has finished, and otherwise starts over."""
     settings, sources = resolve(LesionNetworkSettings, overrides), workspace.sources(data)
     folder = workspace.output(out, outside=sources)
-    inputs = {"settings": settings.recorded({"cluster"}) | {"lesions": settings.lesions.decisive()}}
-    existing_record(folder, "run", inputs)
+    inputs: dict[str, Any] = {"settings": settings.recorded({"cluster"}) | {"lesions": settings.lesions.decisive()}}
+    earlier = existing_record(folder, "run", inputs)
     with Cluster(settings=settings.cluster) as cluster:
-        datasets = [open_data(cluster, source, settings.prepare) for source in sources]
-    if not datasets or not len((selection := select_for_pretraining(datasets)).corpus):
-        raise UserError("There is nothing to train on. Add photographs that are neither blank nor held out.")
+        datasets = [open_data(cluster, source, settings.prepare, earlier) for source in sources]
+        selection = select_for_pretraining(datasets) if datasets else None
+        if selection is None or not len(selection.corpus):
+            raise UserError("There is nothing to train on. Add photographs that are neither blank nor held out.")
+        inputs["data"] = fingerprint([dataset.contents for dataset in datasets])
+        summary = run_job(folder, "run", inputs, functools.partial(_train, cluster, selection, settings))
+    return LesionsResult(str(folder), **summary)
 
-    def work(job: Job) -> Summary:
-        encoder, kinds, steps = untrained_network(settings), settings.lesions.planted(), settings.network.steps
-        (folder / "config.yaml").write_text(to_yaml(settings))
-        (folder / "photographs.parquet").write_table(selection.table)
-        (folder / SHEET).write_bytes(contact_sheet(selection.corpus, encoder.preprocessing.size, kinds))
-        say(f"{folder / SHEET} shows the lesions that are planted. Training on this machine's CPU.")
-        losses = []
-        with progress_bar("Training the lesion network", steps) as advance:
-            for loss in train_network(encoder, selection.corpus, settings):
-                losses.append(loss)
-                recent = float(np.mean(losses[-AVERAGED_STEPS:]))
-                advance(len(losses), f"loss {recent:.4f}")
-        encoder.save(folder / "encoder")
-        return {"steps": steps, "photographs": len(selection.corpus), "kinds": list(kinds), "loss": recent}
 
-    photographs = {"data": fingerprint([dataset.fingerprint for dataset in datasets])}
-    return LesionsResult(str(folder), **run_job(folder, "run", inputs | photographs, work))
+def _train(cluster: Cluster, selection: Selection, settings: LesionNetworkSettings, job: Job) -> Summary:
+    folder, corpus, kinds = job.folder, selection.corpus, settings.lesions.planted()
+    (folder / "config.yaml").write_text(to_yaml(settings))
+    provenance = record_training(folder, selection.table, Provenance())
+    provenance.write(folder)
+    (folder / SHEET).write_bytes(contact_sheet(corpus, settings.network.image_size, kinds))
+    say(f"{folder / SHEET} shows the lesions that are planted.")
+    encoder, losses = train_lesion_network(cluster, corpus, settings)
+    encoder.inheriting(provenance).save(folder / "encoder")
+    return {"steps": len(losses), "photographs": len(corpus), "kinds": list(kinds), "loss": recent_loss(losses)}

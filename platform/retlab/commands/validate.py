@@ -10,22 +10,27 @@ from retlab import workspace
 from retlab.config.fit import ValidateSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.config.settings import PrepareSettings
-from retlab.data.copies import as_signatures, copy_pairs
 from retlab.data.dataset import Dataset
+from retlab.data.provenance import Provenance
+from retlab.data.stored_provenance import provenance_of_model
+from retlab.data.tasks import Task
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
-from retlab.evaluation.cautions import audit_warnings
+from retlab.evaluation.cautions import audit_warnings, provenance_warnings
+from retlab.evaluation.overlap import Overlap, scored_identity
 from retlab.evaluation.plan import distinct_names
-from retlab.models.model import HEAD, SEEN, Model, load_model, model_folder
-from retlab.records import existing_record, fingerprint, read_record
+from retlab.models.model import load_model, model_folder, model_identity
+from retlab.records import existing_record, read_record
 from retlab.runtime.cluster import Cluster
-from retlab.storage import Location, PathLike
+from retlab.storage import PathLike
 from retlab.study.assessment import assess, subgroup_warnings
 from retlab.study.cohorts import labels_in
 from retlab.study.findings import Findings
 from retlab.workflows.datasets import open_data
 from retlab.workflows.jobs import Job, Summary, run_job
-from retlab.workflows.study import DEVELOPED_ON, NewCohort, StudyResult, answer, as_plan, check_cohorts, publish
+from retlab.workflows.study import NewCohort, StudyResult, answer, as_plan, check_cohorts, publish
+
+SAME_SOURCE = "Those that are left may come from the same source, and then this is no external test."
 
 
 def validate(
@@ -51,52 +56,42 @@ def validate(
             for source in sources
         ]
         check_cohorts(datasets, loaded.about["prepare"], settings)
-        named = zip(distinct_names([one.name for one in datasets]), datasets, strict=True)
-        cohorts = [_unseen(name, dataset, loaded, saved, workspace.several(task)) for name, dataset in named]
+        provenance = provenance_of_model(saved, datasets) | loaded.encoder.provenance
+        overlap = Overlap(settings, earlier)
+        cohorts = [
+            _unseen_cohort(name, dataset, loaded.task, workspace.several(task), provenance, overlap)
+            for name, dataset in zip(distinct_names([dataset.name for dataset in datasets]), datasets, strict=True)
+        ]
+        plan = as_plan(loaded.task, cohorts)
 
         def work(job: Job) -> Summary:
             assessments = [assess(answer(cluster, loaded, cohort, settings), settings) for cohort in cohorts]
-            warnings = [*_overlap_warnings(cohorts, saved), *audit_warnings(as_plan(loaded.task, cohorts))]
-            warnings += subgroup_warnings(assessments, settings.report.draws)
+            warnings = [
+                *overlap.warnings,
+                *([SAME_SOURCE] if overlap.warnings else []),
+                *provenance_warnings(plan, "the model", provenance, settings.separate_patient_ids),
+                *audit_warnings(plan),
+                *subgroup_warnings(assessments, settings.report.draws),
+            ]
             return publish(job, Findings(loaded.about, loaded.task, assessments, settings, warnings), saved)
 
         inputs = {
             "settings": settings.decisive(),
-            "model": fingerprint((saved / HEAD).read_bytes()),
+            "model": model_identity(saved),
+            "weights": loaded.encoder.fingerprint,
             "task": [cohort.label for cohort in cohorts],
             "data": [dataset.fingerprint for dataset in datasets],
+            "scored": list(scored_identity(plan).values()),
         }
         return StudyResult(
             str(folder), **run_job(folder, "validation", inputs, work, tracker=settings.tracking.experiment)
         )
 
 
-def _unseen(name: str, dataset: Dataset, model: Model, saved: Location, asked: Sequence[str]) -> NewCohort:
-    """The labelled photographs, without the model's own and their patients'.
-
-    The model's folder knows exact copies. Resized ones are known from a file beside it, which isn't for publishing.
-    """
-    label, targets = labels_in(dataset, model.task, asked)
-    own = (saved / SEEN).read_json() if (saved / SEEN).is_file() else []
-    seen = np.isin(dataset.manifest["fingerprint"].to_pylist(), own)
-    if (signatures := saved.parent / DEVELOPED_ON).is_file() and own:
-        pairs = copy_pairs(dataset.signatures(), as_signatures(signatures.read_table()["signature"].to_pylist()))
-        seen[[row for row, _ in pairs]] = True
-    rows = np.flatnonzero(~np.isnan(targets).all(1) & ~np.isin(dataset.units, dataset.units[seen]))
-    if not len(rows):
-        raise UserError(f"The model was developed on all the labelled patients of {name}, so they can't test it.")
-    return NewCohort(name, dataset, label, targets, rows)
-
-
-def _overlap_warnings(cohorts: list[NewCohort], saved: Location) -> list[str]:
-    if not (saved / SEEN).is_file():
-        return [
-            "This model doesn't list the photographs that it was fitted on. If any are here, the scores are too high."
-        ]
-    left_out = {one.name: int(np.sum(~np.isnan(one.targets).all(1))) - len(one.rows) for one in cohorts}
-    return [
-        f"{count} photographs of {name} are left out, since the model was developed on them or on their patient. "
-        "The rest may come from the same source, and then this is no external test."
-        for name, count in left_out.items()
-        if count
-    ]
+def _unseen_cohort(
+    name: str, dataset: Dataset, task: Task, asked: Sequence[str], provenance: Provenance, overlap: Overlap
+) -> NewCohort:
+    """The labelled photographs, without those of the patients behind the model."""
+    label, targets = labels_in(dataset, task, asked)
+    labelled = np.flatnonzero(~np.isnan(targets).all(1))
+    return NewCohort(name, dataset, label, targets, overlap.unseen(name, dataset, labelled, {"the model": provenance}))

@@ -12,7 +12,7 @@ from retlab.data.read_plan import Indices
 from retlab.data.shards import for_each_shard, shard_file
 from retlab.data.tasks import Task
 from retlab.errors import UserError
-from retlab.records import Record, read_record
+from retlab.records import Record, fingerprint, read_record, refined
 from retlab.storage import Location
 
 MANIFEST = "manifest.parquet"
@@ -47,9 +47,17 @@ class Dataset:
         return bool(self.record.details["synthetic"])
 
     @property
-    def fingerprint(self) -> str:
-        """Of the stored photographs, their splits, patients and labels."""
+    def contents(self) -> str:
+        """A digest of the stored photographs, their splits, patients and labels."""
         return str(self.record.details["fingerprint"])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Its identity: the contents, the tasks with their positive classes, the masks, and the files' names."""
+        tasks = [[task.name, task.kind, task.columns, task.values, task.classes] for task in self.tasks.values()]
+        stored_as = self.record.inputs["settings"]
+        paths = self.manifest["path"].to_pylist()
+        return refined(self.contents, [tasks, self._mask_digests(), paths, self.layout, stored_as])
 
     @functools.cached_property
     def manifest(self) -> pa.Table:
@@ -76,3 +84,11 @@ class Dataset:
         tables = for_each_shard(lambda file: file.read_table(["signature"]), files.values(), self.folder.is_local)
         stored = {number: table["signature"].to_pylist() for number, table in zip(files, tables, strict=True)}
         return as_signatures([stored[shard][row] for shard, row in zip(shards, rows, strict=True)])
+
+    def _mask_digests(self) -> list[str]:
+        def digest(shard: int) -> str:
+            masks = shard_file(self.folder, shard).read_table(["mask", "class_masks"])
+            return fingerprint(str(masks.to_pylist()).encode())
+
+        with_masks = self.manifest.filter(self.manifest["has_mask"])["shard"]
+        return for_each_shard(digest, sorted(set(with_masks.to_pylist())), self.folder.is_local)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
-from retlab.data.copies import copy_pairs, equal_key_links, linked
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
+from retlab.data.people import copies_across, people_across
+from retlab.data.provenance import TRAINED_ON, Provenance, describe_photographs
+from retlab.data.read_plan import Indices
+from retlab.storage import Location
 
 SUBSET_STREAM = 2**31  # no epoch has this number, so a subset owes nothing to an epoch's order
+HeldOut = tuple[Dataset, Indices]  # some rows of a dataset
 
 
 @dataclass(frozen=True)
@@ -22,49 +25,86 @@ class Selection:
 
     corpus: Corpus
     left_out: dict[str, int]  # by reason
-    table: pa.Table  # each chosen photograph's fingerprint and signature, by which an evaluation finds leaks
+    table: pa.Table  # the chosen photographs' rows of `describe_photographs`
+
+    @property
+    def provenance(self) -> Provenance:
+        """Of what is learnt from these photographs, without their labels."""
+        return Provenance.of(self.table)
+
+    def take(self, rows: Indices) -> Selection:
+        return Selection(self.corpus.take(rows), self.left_out, self.table.take(rows))
 
     def share(self, fraction: float, seed: int) -> Selection:
         """A random subset. With one seed, a larger one holds every smaller one."""
         order = np.random.default_rng([seed, SUBSET_STREAM]).permutation(len(self.corpus))
         kept = np.sort(order[: max(1, round(fraction * len(order)))])
         left_out = self.left_out | {"by train.data_fraction": len(order) - len(kept)}
-        return Selection(self.corpus.take(kept), left_out, self.table.take(kept))
+        return replace(self.take(kept), left_out=left_out)
 
 
-def select_for_pretraining(datasets: Sequence[Dataset], use_held_out: bool = False) -> Selection:
+def select_for_pretraining(
+    datasets: Sequence[Dataset],
+    use_held_out: bool = False,
+    evaluated: Sequence[Dataset] = (),
+    separate_patient_ids: bool = False,
+) -> Selection:
+    """Without the validation and test splits of the `datasets`, nor those of the `evaluated` ones."""
+    held_out = [] if use_held_out else [rows_in(dataset, "val", "test") for dataset in (*datasets, *evaluated)]
+    return select_without(datasets, held_out, separate_patient_ids)
+
+
+def rows_in(dataset: Dataset, *splits: str) -> HeldOut:
+    return dataset, np.flatnonzero([split in splits for split in dataset.manifest["split"].to_pylist()])
+
+
+def select_without(
+    datasets: Sequence[Dataset], held_out: Sequence[HeldOut], separate_patient_ids: bool = False
+) -> Selection:
+    """The datasets' photographs, without the `held_out` ones of any dataset, their copies and their patients'."""
+    own = [dataset.folder for dataset in datasets]
+    further = {dataset.folder: dataset for dataset, rows in held_out if len(rows) and dataset.folder not in own}
+    together = [*datasets, *further.values()]
+    starts = np.cumsum([0, *(len(dataset.manifest) for dataset in together)])
+    start_of = dict(zip([*own, *further], starts, strict=False))
+    copies = copies_across(together)
+    people = people_across(together, copies, separate_patient_ids)
+    held_people = [people[start_of[dataset.folder] + row] for dataset, rows in held_out for row in rows]
+
     everything = Corpus.of(datasets)
-    signatures = [dataset.signatures() for dataset in datasets]
-    starts = np.cumsum([0, *map(len, signatures)])
-    rows = [
-        row
-        for dataset in datasets
-        for row in dataset.manifest.select(["split", "patient", "group", "blank", "width", "height"]).to_pylist()
-    ]
-    groups = list(zip(everything.source.tolist(), (row["group"] for row in rows), strict=True))
-    patients = list(zip(everything.source.tolist(), (row["patient"] for row in rows), strict=True))
-
-    links = equal_key_links(groups) + equal_key_links(everything.fingerprint.tolist())
-    for a, b in itertools.combinations(range(len(datasets)), 2):
-        links += [(starts[a] + i, starts[b] + j) for i, j in copy_pairs(signatures[a], signatures[b])]
-    copies = linked(len(rows), links)
-
-    held_out = np.array([row["split"] in ("val", "test") and not use_held_out for row in rows])
-    held_patients = {patient for patient, held in zip(patients, held_out, strict=True) if held and patient[1]}
-    held_out |= np.array([patient in held_patients for patient in patients])
-    held_out = np.isin(copies, copies[held_out])
-    blank = np.array([row["blank"] for row in rows]) & ~held_out
-    usable = np.flatnonzero(~held_out & ~blank)
-    usable = usable[np.argsort([-rows[i]["width"] * rows[i]["height"] for i in usable], kind="stable")]
-    chosen = np.sort(usable[np.unique(copies[usable], return_index=True)[1]])  # the largest copy
-
+    is_held_out = np.isin(people[: len(everything)], held_people)
+    is_blank = _column(datasets, "blank") & ~is_held_out
+    usable = np.flatnonzero(~is_held_out & ~is_blank)
+    chosen = _largest_of_each(datasets, usable, copies)
     left_out = {
-        "held out for validation or testing, with their copies and patients": int(held_out.sum()),
-        "blank": int(blank.sum()),
+        "held out for validation or testing, with their copies and patients": int(is_held_out.sum()),
+        "blank": int(is_blank.sum()),
         "copies": len(usable) - len(chosen),
     }
-    table = {
-        "fingerprint": everything.fingerprint[chosen].astype(str),
-        "signature": [row.tobytes() for row in np.concatenate(signatures)[chosen]],
-    }
-    return Selection(everything.take(chosen), left_out, pa.table(table))
+    return _selection(datasets, chosen, left_out)
+
+
+def selection_of_run(run: Location, datasets: Sequence[Dataset]) -> Selection | None:
+    """The photographs with which a run began, which an earlier release may have chosen otherwise. None if it is new."""
+    if not (run / TRAINED_ON).is_file():
+        return None
+    begun_with = (run / TRAINED_ON).read_table(["fingerprint"])["fingerprint"].to_pylist()
+    stored = Corpus.of(datasets).fingerprint
+    rows = np.flatnonzero(np.isin(stored, np.array(begun_with, np.bytes_)))
+    chosen = _largest_of_each(datasets, rows, np.unique(stored, return_inverse=True)[1])
+    return _selection(datasets, chosen, {"as when the run began": len(stored) - len(chosen)})
+
+
+def _largest_of_each(datasets: Sequence[Dataset], rows: Indices, copies: Indices) -> Indices:
+    pixels = _column(datasets, "width").astype(np.int64) * _column(datasets, "height")
+    largest_first = rows[np.argsort(-pixels[rows], kind="stable")]
+    return np.sort(largest_first[np.unique(copies[largest_first], return_index=True)[1]])
+
+
+def _selection(datasets: Sequence[Dataset], chosen: Indices, left_out: dict[str, int]) -> Selection:
+    described = pa.concat_tables(map(describe_photographs, datasets))
+    return Selection(Corpus.of(datasets).take(chosen), left_out, described.take(chosen))
+
+
+def _column(datasets: Sequence[Dataset], name: str) -> np.ndarray:
+    return np.concatenate([dataset.manifest[name].to_numpy() for dataset in datasets])

@@ -7,8 +7,8 @@ import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -19,8 +19,10 @@ from torch import Tensor, nn
 from retlab import distributed
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import ImageLike, as_rgb_image, decode_stored
+from retlab.data.provenance import Provenance
 from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
+from retlab.encoders.behaviour import trace
 from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.joined import JOINED, JoinedNetwork
 from retlab.encoders.origin import Origin
@@ -28,6 +30,7 @@ from retlab.encoders.precision import autocast
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import ReadOut
 from retlab.errors import UserError
+from retlab.records import refined
 from retlab.storage import Location
 
 if TYPE_CHECKING:
@@ -108,6 +111,16 @@ class Encoder:
         return Encoder(self.name, self.model, self.preprocessing, self.projection)
 
     @property
+    def provenance(self) -> Provenance:
+        """All that it, or any part of it, was trained on."""
+        return self.origin.provenance | Provenance(public_sets=self.origin.datasets)
+
+    def inheriting(self, *others: Provenance) -> Self:
+        """The same encoder, with these added to its provenance: of its training photographs, teachers and parts."""
+        provenance = functools.reduce(Provenance.__or__, others, self.provenance)
+        return replace(self, origin=replace(self.origin, provenance=provenance))
+
+    @property
     def readout(self) -> str:
         if isinstance(self.model, JoinedNetwork):
             return JOINED
@@ -150,7 +163,16 @@ class Encoder:
         for name, tensor in sorted(self.model.state_dict().items()):
             digest.update(name.encode())
             digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return digest.hexdigest()[:20]
+        weights = digest.hexdigest()[:20]
+        if not self.origin.is_traced:
+            return weights
+        images = self.normalise(torch.tensor(self.test_pattern(), device=self.device))
+        return refined(weights, trace(self._features, images))
+
+    def test_pattern(self) -> NDArray[np.uint8]:
+        """A fixed picture [1, S, S, 3], by whose features an encoder is recognised."""
+        y, x, channel = np.indices((self.preprocessing.size,) * 2 + (3,))
+        return np.asarray((x * x // 7 + y * (3 + channel) + x * y // 5) % 256, np.uint8)[None]
 
     def _features(self, images: Tensor) -> Any:
         return self.model(images)

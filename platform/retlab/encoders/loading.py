@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ import torch
 from retlab import workspace
 from retlab.config.features import EncoderOptions, Pooling, Readout
 from retlab.config.loading import resolve
+from retlab.data.stored_provenance import provenance_of_encoder
 from retlab.encoders.adapting import adapted
+from retlab.encoders.behaviour import outline
 from retlab.encoders.catalogue import CATALOGUE
 from retlab.encoders.clip_models import from_open_clip
 from retlab.encoders.encoder import Encoder
@@ -24,7 +27,9 @@ from retlab.encoders.timm_models import CONFIG, from_folder, from_timm
 from retlab.errors import UserError, first_line
 from retlab.plugins import load_plugin
 from retlab.records import fingerprint, read_record
-from retlab.storage import PathLike
+from retlab.storage import Location, PathLike
+
+RUN_DEPTH = 2  # a run is this far above its `encoder/lesions`
 
 
 def load_encoder(
@@ -54,7 +59,23 @@ def load_encoder(
         absolute = f"{kind}@{workspace.source(path)}" if path and not kind.startswith("timm:") else bare
         arguments = {"name": absolute, "image_size": options.image_size, "pooling": options.pooling}
         encoder.origin = replace(encoder.origin, loaded_as=arguments)
+    encoder.origin = replace(encoder.origin, outline=outline(encoder.model))
     return encoder
+
+
+def as_given(encoder: Encoder) -> Encoder:
+    """A user's object, with a fresh fingerprint. Unless its modules are as they were loaded, that traces its code."""
+    is_traced = encoder.origin.is_traced or encoder.origin.outline != outline(encoder.model)
+    return replace(encoder, origin=replace(encoder.origin, is_traced=is_traced))
+
+
+def encoders_in_files(names: Iterable[object]) -> list[Encoder]:
+    """The encoders that these settings give by a path. A job's inputs need their weights, which may change."""
+    return [load_encoder(name) for name in names if isinstance(name, str) and name and not _is_published(name)]
+
+
+def _is_published(name: str) -> bool:
+    return is_name(str(split_options(name)[0])) and "@" not in name and "local-dir:" not in name
 
 
 def _from_own_code(name: str, model_args: dict[str, Any]) -> Encoder:
@@ -71,7 +92,8 @@ def _from_own_code(name: str, model_args: dict[str, Any]) -> Encoder:
     if not isinstance(built, Encoder):
         raise UserError(f"{name}() must give a torch module or a retlab.Encoder, not {type(built).__name__}.")
     file = getattr(inspect.getmodule(build), "__file__", None)
-    origin = replace(built.origin, loaded_as=None, code=fingerprint(Path(file).read_bytes()) if file else "")
+    code = fingerprint(Path(file).read_bytes()) if file else ""
+    origin = replace(built.origin, loaded_as=None, code=code, is_traced=True)
     return Encoder(built.name, built.model, built.preprocessing, built.projection, built.text, origin)
 
 
@@ -96,10 +118,18 @@ def _load(name: PathLike, image_size: int | None, pretrained: bool, model_args: 
         raise UserError(f"The run {folder} hasn't finished. Repeat its command to resume it.")
     for candidate in (folder / "encoder", folder):
         if (candidate / CONFIG).is_file():
-            run = candidate.parent if candidate.name == "encoder" else candidate
-            encoder = from_folder(run.name, candidate, image_size, model_args)
-            if (record := read_record(run)) and record.kind == "run":
-                seen = tuple(record.details.get("start_trained_on", ()))
-                encoder.origin = Origin(seen, run / "photographs.parquet", record.details.get("mlflow_run_id"))
+            name = candidate.parent.name if candidate.name == "encoder" else candidate.name
+            encoder = from_folder(name, candidate, image_size, model_args)
+            encoder.origin = _origin_of(candidate)
             return encoder
     raise no_such_encoder(text)
+
+
+def _origin_of(folder: Location) -> Origin:
+    """All that lies in a run, apart from its start, was made by that run."""
+    for run in () if folder.name == "start" else folder.ancestors(RUN_DEPTH):
+        if (record := read_record(run)) and record.kind == "run":
+            provenance = provenance_of_encoder(folder, run)
+            return Origin(provenance.public_sets, provenance, run, record.details.get("mlflow_run_id"))
+    provenance = provenance_of_encoder(folder, None)
+    return Origin(provenance.public_sets, provenance)

@@ -1,10 +1,11 @@
-"""What an encoder has seen, by which an evaluation warns of leaks, and where it came from."""
+"""Where an encoder came from, and what it has seen."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
+from retlab.data.provenance import Provenance
 from retlab.storage import Location
 
 
@@ -13,7 +14,10 @@ class Origin:
     """Where an encoder came from."""
 
     datasets: tuple[str, ...] = ()  # layouts or names of public sets in its pre-training
-    photographs: Location | None = None  # a run's photographs.parquet
+    provenance: Provenance = Provenance()
+    run: Location | None = None  # that made it
     mlflow_run_id: str | None = None
     loaded_as: dict[str, Any] | None = None  # the arguments with which `load_encoder` gives it again
     code: str = ""  # a digest of the user's file that defines it
+    outline: str = ""  # of its modules when it was loaded, which shows whether the user has altered them since
+    is_traced: bool = False  # whether only running it tells what it computes

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from retlab.data.copies import as_signatures, copy_pairs
 from retlab.data.dataset import Dataset
+from retlab.data.provenance import Provenance
 from retlab.data.read_plan import Indices
 from retlab.encoders.origin import Origin
 from retlab.errors import some_of
@@ -48,27 +48,30 @@ class Headcount:
 
 
 def exposure_warnings(plan: Plan, encoder: str, origin: Origin) -> Iterator[str]:
-    seen_before = origin.photographs.read_table() if origin.photographs else None
+    provenance = origin.provenance | Provenance(public_sets=origin.datasets)
+    return provenance_warnings(plan, f"'{encoder}'", provenance, plan.settings.separate_patient_ids)
+
+
+def provenance_warnings(plan: Plan, who: str, provenance: Provenance, separate_patient_ids: bool) -> Iterator[str]:
+    """What an encoder or a model may have seen of the photographs that are scored, and what can't be checked."""
     for name, dataset in plan.datasets.items():
         tested = plan.rows(name, tested_only=True)
-        if len(tested) and dataset.layout in origin.datasets:
-            yield f"The pre-training of '{encoder}' included {name}, so its scores there may be too high."
-        elif len(tested) and (public := _suggested(dataset, origin.datasets)):
+        if not len(tested):
+            continue
+        if dataset.layout in provenance.public_sets:
+            yield f"The pre-training of {who} included {name}, so its scores there may be too high."
+        elif public := _suggested(dataset, provenance.public_sets):
             yield (
-                f"The pre-training of '{encoder}' included {public}. If {name} comes from it, as its layout or names "
+                f"The pre-training of {who} included {public}. If {name} comes from it, as its layout or names "
                 "suggest, the scores there may be too high."
             )
-        if len(tested) and seen_before is not None:
-            seen = np.isin(dataset.manifest["fingerprint"].to_pylist(), seen_before["fingerprint"].to_pylist())
-            pairs = copy_pairs(dataset.signatures(), as_signatures(seen_before["signature"].to_pylist()))
-            seen[[row for row, _ in pairs]] = True
-            by_patient = np.isin(dataset.units, dataset.units[seen]) & ~seen
-            if seen[tested].any() or by_patient[tested].any():
-                more = f", and another photograph of the same patient for {by_patient[tested].sum()} more"
-                yield (
-                    f"The pre-training of '{encoder}' saw {seen[tested].sum()} of the {len(tested)} scored "
-                    f"photographs of {name}{more * bool(by_patient[tested].any())}, without labels."
-                )
+        if seen := provenance.seen_in(dataset, separate_patient_ids)[tested].sum():
+            yield (
+                f"The pre-training of {who} saw {seen} of the {len(tested)} scored photographs of {name}, "
+                "or another of the same patient, without labels."
+            )
+    for gap in provenance.unchecked(list(plan.datasets.values()), separate_patient_ids):
+        yield f"Not checked: {who} {gap}. If any are scored here, the scores may be too high."
 
 
 def _suggested(dataset: Dataset, public: Sequence[str]) -> str | None:

@@ -19,21 +19,20 @@ from retlab.data.shards import reduce_photograph
 from retlab.data.tasks import Task
 from retlab.encoders.adapting import adapted, has_settable_pooling
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.loading import load_encoder
+from retlab.encoders.loading import as_given, load_encoder
 from retlab.encoders.names import is_name, is_own_code, split_options
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.weights import load_strictly, read_tensors
 from retlab.errors import UserError, first_line, some_of
 from retlab.evaluation.probe import Features, Head
 from retlab.models.familiarity import Familiarity
-from retlab.records import refuse_newer
+from retlab.records import fingerprint, refined, refuse_newer
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many, probabilities
 from retlab.storage import Location, PathLike
 
 FORMAT_VERSION = 1
 ABOUT, HEAD, ENCODER, TUNED = "model.json", "head.safetensors", "encoder", "tuned.safetensors"
-SEEN = "developed_on.json"  # hashes of the photographs that `fit` developed it on
 PATTERN = "witness"  # the key of `pattern_features` in the head's file
 PATTERN_TOLERANCE = 1e-3  # of the features' length
 
@@ -76,13 +75,19 @@ class Model:
 
 def pattern_features(encoder: Encoder, projected: bool) -> Features:
     """The features of a fixed pattern. Unlike a hash of the weights, they survive another machine's rounding."""
-    y, x, channel = np.indices((encoder.preprocessing.size,) * 2 + (3,))
-    features = encoder.embed_pixels(((x * x // 7 + y * (3 + channel) + x * y // 5) % 256).astype(np.uint8)[None])
+    features = encoder.embed_pixels(encoder.test_pattern())
     return encoder.project(features) if projected else features
 
 
 def is_model(folder: Location) -> bool:
     return (folder / ABOUT).is_file()
+
+
+def model_identity(folder: Location) -> str:
+    """Covers its head, thresholds, calibration, task and encoder's weights, and not where or when it was made."""
+    about = (folder / ABOUT).read_json()
+    decisive = about | {"provenance": None, "encoder": about["encoder"] | {"loaded_as": None}}
+    return refined(fingerprint((folder / HEAD).read_bytes()), decisive)
 
 
 def read_head(folder: Location) -> Head:
@@ -147,7 +152,7 @@ def _encoder(folder: Location, described: dict[str, Any], given: Encoder | PathL
     loaded_as, fit = described["loaded_as"] or {}, Preprocessing.from_json(described["preprocessing"])
     name, size = loaded_as.get("name"), loaded_as.get("image_size", fit.size)
     if isinstance(given, Encoder):
-        encoder = replace(given, model=copy.deepcopy(given.model).cpu())
+        encoder = replace(as_given(given), model=copy.deepcopy(given.model).cpu())
     elif given is None and described["stored"]:
         encoder = load_encoder(folder / ENCODER)
     elif given is None and not name:

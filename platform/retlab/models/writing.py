@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import save
 
+from retlab.data.provenance import Provenance, describe_photographs
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.encoders.weights import write_with_notes
@@ -64,6 +66,7 @@ class ModelWriter:
         self.folder, self.plan = evaluation, plan
         self._provenance = provenance()
         self._stored: dict[str, Location] = {}  # by fingerprint: the probes of one encoder share its files
+        self._described = functools.cache(lambda dataset: describe_photographs(plan.datasets[dataset]))
 
     def write(
         self,
@@ -79,12 +82,15 @@ class ModelWriter:
         folder, tuned = model_folder(self.folder, cell, fit.fold), bool(epochs)
         projected = settings.features.projected and encoder.projection is not None
         stored = isinstance(encoder, TimmEncoder) and not projected and (tuned or not _can_be_downloaded(encoder))
+        split = cohort.splits.folds[fit.fold]
+        fitted_on = Provenance.of(self._described(cell.dataset).take(np.r_[split.train, split.val]), labelled=True)
+        (encoder.provenance | fitted_on).write(folder)
         if stored:
-            self._store(encoder, folder / ENCODER)
+            self._store(encoder.inheriting(fitted_on) if tuned else encoder, folder / ENCODER)
         elif tuned:
             write_with_notes(folder / TUNED, encoder.model.state_dict(), None)
 
-        own, split = features[cell.dataset], cohort.splits.folds[fit.fold]
+        own = features[cell.dataset]
         write_head(folder, fit.head, Familiarity.fit(own[split.train], own[split.val]), encoder, projected)
         about = {
             "format_version": FORMAT_VERSION,

@@ -28,6 +28,7 @@ from retlab.runtime.shared_storage import require_shared
 from retlab.runtime.tasks import map_items
 from retlab.storage import Location
 from retlab.workflows.jobs import Job, run_job
+from retlab.workflows.masks import mask_legends
 from retlab.workflows.quality import quality_of
 
 WITHOUT_RAY = 2000  # photographs, which threads reduce sooner than Ray would start
@@ -88,6 +89,7 @@ def prepare_inventory(
     else:
         a_mask = [mask.parent for masks in list(inventory.masks.values())[:1] for mask in masks]
         require_shared(cluster, [inventory.source, *a_mask], [out])
+    legends = {} if earlier and earlier.complete else mask_legends(cluster, inventory)
 
     def work(job: Job) -> None:
         _say_what_was_recognised(inventory)
@@ -98,7 +100,7 @@ def prepare_inventory(
                 number,
                 paths,
                 settings,
-                {path: inventory.masks[path] for path in paths if path in inventory.masks},
+                {path: legends[path] for path in paths if path in legends},
                 inventory.pseudonym_key,
             )
             for number, paths in enumerate(deal_into_shards(inventory.labelling.paths))
@@ -116,7 +118,7 @@ def run_inputs(settings: PretrainSettings, datasets: list[Dataset], labelled: li
         "eval": [dataset.fingerprint for dataset in labelled],
         "data": {
             "photographs": sum(len(dataset.manifest) for dataset in datasets),
-            "fingerprint": fingerprint([dataset.fingerprint for dataset in datasets]),
+            "fingerprint": fingerprint([dataset.contents for dataset in datasets]),
         },
     }
 

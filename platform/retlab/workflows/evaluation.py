@@ -6,12 +6,16 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from retlab import tracking
 from retlab.config.loading import to_yaml
+from retlab.data.provenance import Provenance, describe_photographs, record_training
 from retlab.encoders.encoder import Encoder
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings, small_sample_warnings
 from retlab.evaluation.cells import plan_cells, protocol_inputs
 from retlab.evaluation.comparison import too_few_draws
+from retlab.evaluation.overlap import fitted_rows, scored_identity
 from retlab.evaluation.plan import Plan, distinct_names
 from retlab.evaluation.protocols import Protocol
 from retlab.evaluation.results import Results
@@ -55,6 +59,7 @@ def evaluation_inputs(plan: Plan, encoders: Mapping[str, Encoder]) -> dict[str, 
         "encoders": {name: encoder.fingerprint for name, encoder in encoders.items()},
         "data": {name: dataset.fingerprint for name, dataset in plan.datasets.items()},
         "tasks": [f"{' and '.join(cohort.scored_on)}: {cohort.task.name}" for cohort in plan.cohorts],
+        "scored": scored_identity(plan),
     }
 
 
@@ -65,6 +70,13 @@ def write_tables(folder: Location, results: Results) -> None:
     (folder / "folds.parquet").write_table(results.fold_table())
 
 
+def _record_training(folder: Location, plan: Plan, encoders: Mapping[str, Encoder]) -> None:
+    """One set of private tables serves all the evaluation's models."""
+    fitted = [describe_photographs(dataset).take(fitted_rows(plan, name)) for name, dataset in plan.datasets.items()]
+    inherited = functools.reduce(Provenance.__or__, (encoder.provenance for encoder in encoders.values()))
+    record_training(folder, pa.concat_tables(fitted), inherited, labelled=True)
+
+
 def _run_and_write(runner: CellRunner, skipped: list[str], job: Job) -> Summary:
     plan, folder, named = runner.plan, runner.folder, runner.encoders
     (folder / "config.yaml").write_text(to_yaml(plan.settings))
@@ -73,6 +85,8 @@ def _run_and_write(runner: CellRunner, skipped: list[str], job: Job) -> Summary:
     for warning in warnings:
         warn(warning)
 
+    if any(method.protocol.saves_model for method in runner.cells.values()):
+        _record_training(folder, plan, named)
     results = runner.run()
     few_draws = too_few_draws(results.comparisons, plan.settings.report.draws, plan.chosen_among)
     for warning in (*small_sample_warnings(plan, results.scores, results.predictions), *few_draws):

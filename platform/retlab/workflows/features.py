@@ -22,7 +22,7 @@ from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.loading import load_encoder
+from retlab.encoders.loading import as_given, load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.precision import choose_dtype
 from retlab.encoders.timm_models import TimmEncoder
@@ -42,10 +42,10 @@ def as_encoder(given: EncoderLike, settings: FeatureSettings) -> Encoder:
     """Options that follow an encoder's name come before the settings, which are for all."""
     options = settings.model_dump(include=set(EncoderOptions.model_fields), exclude_none=True)
     if isinstance(given, Encoder):
-        # It may have been trained since it was loaded: it gets a fresh fingerprint, and models store its weights.
-        encoder, name = adapted(given, **options), given.origin.loaded_as
+        # It may have been trained since it was loaded, so models store its weights.
+        encoder, name = adapted(as_given(given), **options), given.origin.loaded_as
         storable = isinstance(encoder, TimmEncoder) and encoder.projection is None
-        encoder.origin = replace(given.origin, loaded_as=None if storable or not name else name | options)
+        encoder.origin = replace(encoder.origin, loaded_as=None if storable or not name else name | options)
     else:
         encoder = load_encoder(given, **options | split_options(given)[1])
     if settings.projected and encoder.projection is not None and encoder.readout != "cls":

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,16 +15,19 @@ from retlab.config.evaluation import SplitSettings
 from retlab.config.fit import FitSettings
 from retlab.data.copies import copy_pairs
 from retlab.data.corpus import Corpus
+from retlab.data.provenance import Provenance, describe_photographs, record_training
 from retlab.data.read_plan import Indices
+from retlab.data.selection import Selection, rows_in, select_without
 from retlab.data.tasks import Task
 from retlab.encoders.joined import JoinedNetwork
-from retlab.encoders.textured import TexturedNetwork
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
-from retlab.evaluation.cautions import audit_warnings, exposure_warnings
+from retlab.evaluation.cautions import audit_warnings, provenance_warnings
+from retlab.evaluation.overlap import Overlap, tested_only_on
+from retlab.evaluation.plan import Plan
 from retlab.evaluation.splits import CannotSplit, Splits, make_splits
 from retlab.models.familiarity import Familiarity
-from retlab.models.model import ABOUT, ENCODER, FORMAT_VERSION, SEEN, load_model
+from retlab.models.model import ABOUT, ENCODER, FORMAT_VERSION, load_model
 from retlab.models.writing import describe_encoder, write_head
 from retlab.records import provenance
 from retlab.reports.study_report import study_card
@@ -41,7 +44,7 @@ from retlab.study.profile import profile_of
 from retlab.workflows.features import Features, features_of
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.quality import quality_of
-from retlab.workflows.study import DEVELOPED_ON, MODEL, NewCohort, answer, as_plan, publish
+from retlab.workflows.study import MODEL, NewCohort, answer, as_plan, publish
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Design:
     own: NewCohort
     splits: Splits
     external: list[NewCohort]
+    warnings: tuple[str, ...] = ()  # of those who are left out
 
     @classmethod
     def of(cls, task: Task, own: NewCohort, external: list[NewCohort], settings: FitSettings) -> Design:
@@ -64,6 +68,29 @@ class Design:
         except CannotSplit as reason:
             raise UserError(f"No model can be fitted for {task.name} on {own.name}: {reason}.") from None
         return cls(task, own, splits, external)
+
+    def without_seen(self, encoders: Mapping[str, Provenance], overlap: Overlap) -> Design:
+        """Nobody is tested whom an encoder saw, nor an external patient on whom the model is developed."""
+        tested = overlap.unseen(self.own.name, self.own.dataset, self.tested, encoders)
+        design = replace(self, splits=tested_only_on(self.splits, tested))
+        trained = {"the model": Provenance.of(design.described(), labelled=True), **encoders} if self.external else {}
+        external = [
+            replace(cohort, rows=overlap.unseen(cohort.name, cohort.dataset, cohort.rows, trained))
+            for cohort in self.external
+        ]
+        return replace(design, external=external, warnings=tuple(overlap.warnings))
+
+    def untested(self, settings: FitSettings) -> Selection:
+        """The photographs from which views may be learnt: those of no patient in a test split or an external cohort."""
+        held_out = [rows_in(self.own.dataset, "test"), *((cohort.dataset, cohort.rows) for cohort in self.external)]
+        return select_without([self.own.dataset], held_out, settings.separate_patient_ids)
+
+    def described(self) -> pa.Table:
+        """The development photographs, for the model's provenance."""
+        return describe_photographs(self.own.dataset).take(self.development)
+
+    def as_plan(self) -> Plan:
+        return as_plan(self.task, self.external, (self.own, self.splits))
 
     @property
     def development(self) -> Indices:
@@ -107,13 +134,14 @@ def fit_model(
     development = answered(DEVELOPMENT, rows, final.out_of_fold, final.thresholds)
 
     folder = job.folder / MODEL
+    inherited = chosen.encoder.provenance
+    record_training(job.folder, design.described(), inherited, labelled=True).write(folder)
     _write_model(folder, development, final, chosen, features(chosen, rows), settings)
-    signatures = [one.tobytes() for one in own.dataset.signatures()[rows]]
-    (job.folder / DEVELOPED_ON).write_table(pa.table({"signature": signatures}))
     model = load_model(folder, None if isinstance(chosen.encoder, TimmEncoder) else chosen.encoder)
     cohorts = [internal, *(answer(cluster, model, cohort, settings) for cohort in design.external)]
-    plan = as_plan(task, design.external, (own, design.splits))
-    warnings = [*exposure_warnings(plan, chosen.source.name, chosen.source.origin), *audit_warnings(plan)]
+    plan = design.as_plan()
+    exposure = provenance_warnings(plan, f"'{chosen.source.name}'", inherited, settings.separate_patient_ids)
+    warnings = [*design.warnings, *exposure, *audit_warnings(plan)]
     if design.splits.dropped:
         warnings.append(
             f"{design.splits.dropped} photographs were not developed on, since a copy or their patient is tested."
@@ -173,7 +201,6 @@ def _write_model(
         encoder.save(folder / ENCODER)
     fitted, held = final.folds[0]
     write_head(folder, final.head, Familiarity.fit(features[fitted], features[held]), encoder, projected=False)
-    (folder / SEEN).write_json(sorted(set(dataset.manifest["fingerprint"].take(development.rows).to_pylist())))
     (folder / "MLmodel").write_text(tracking.pyfunc_description())
     thresholds, joined = final.thresholds.tolist(), isinstance(network, JoinedNetwork)
     metric, aim = settings.threshold.aim
@@ -194,7 +221,7 @@ def _write_model(
             "folds": len(final.folds),
             "disc": joined and network.disc,
             "lesions": joined and network.lesions is not None,
-            "textures": isinstance(network, TexturedNetwork),
+            "textures": joined and any("texture" in part for part in network.widths()),
         },
         "c": final.head.c,
         "temperature": 1,  # the head's own logits are calibrated

@@ -9,7 +9,7 @@ from typing import Any
 
 from retlab import tracking
 from retlab.records import Record, claimed, existing_record
-from retlab.reports.terminal import say, warn
+from retlab.reports.terminal import never_silent, say, warn
 from retlab.runtime.stop_signals import deferred_stop
 from retlab.storage import Location
 
@@ -59,7 +59,7 @@ def run_job(
         tracking.send_waiting(folder, warn)
     else:
         tracker = tracking.Tracker(tracker, folder, warn) if isinstance(tracker, str) else tracker
-        with deferred_stop(), claimed(folder, kind, inputs, wait) as record:
+        with never_silent(), deferred_stop(), claimed(folder, kind, inputs, wait) as record:
             if has_more_to_do or not record.complete:  # the job that held the folder may have finished it
                 record.complete = False
                 if (summary := work(Job(folder, record, tracker))) is not None:

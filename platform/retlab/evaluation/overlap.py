@@ -1,0 +1,126 @@
+"""Keeping whoever was trained on out of the scores: by an encoder's provenance, and between datasets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from retlab.config.evaluation import EvaluateSettings
+from retlab.config.fit import ValidateSettings
+from retlab.data.dataset import Dataset
+from retlab.data.provenance import Provenance, describe_photographs
+from retlab.data.read_plan import Indices
+from retlab.encoders.encoder import Encoder
+from retlab.errors import UserError
+from retlab.evaluation.plan import Cohort, Plan
+from retlab.evaluation.segmentation.plan import SegmentationPlan
+from retlab.evaluation.splits import Splits
+from retlab.records import Record, fingerprint
+
+SAME_IDS = "If the sources number their patients apart, add --set separate_patient_ids=true."
+WITHOUT_LABELS = "To score those that it saw without labels all the same, add --set allow_pretraining_overlap=true."
+
+
+class Overlap:
+    """Finds the photographs that mustn't be scored, and keeps count of them for the report."""
+
+    def __init__(self, settings: EvaluateSettings | ValidateSettings, earlier: Record | None) -> None:
+        """A job that holds an `earlier` release's results keeps the photographs that it had."""
+        is_older = earlier is not None and earlier.is_from_earlier_release
+        is_settled = bool(earlier and is_older and (earlier.complete or earlier.kind == "evaluation"))
+        self.separate_patient_ids = settings.separate_patient_ids or is_settled
+        self.allow_pretraining_overlap = settings.allow_pretraining_overlap or is_settled
+        self.warnings: list[str] = []
+
+    def unseen(self, name: str, dataset: Dataset, rows: Indices, trained: Mapping[str, Provenance]) -> Indices:
+        """Those of the `rows` whose patients none of the `trained` has seen. Its keys name them in messages."""
+        for who, whole in trained.items():
+            provenance = whole.with_labels() if self.allow_pretraining_overlap else whole
+            is_seen = provenance.seen_in(dataset, self.separate_patient_ids)[rows]
+            if not is_seen.any():
+                continue
+            remedies = " ".join(self._remedies(provenance, dataset, rows[is_seen]))
+            if is_seen.all():
+                raise UserError(
+                    f"{who[0].upper()}{who[1:]} was trained or fitted on the patients of all {len(rows)} photographs "
+                    f"of {name} that could test it. Test on other patients, or keep a test split out of its training. "
+                    f"{remedies}".strip()
+                )
+            self.warnings.append(
+                f"{is_seen.sum()} photographs of {name} are left out of the scores, since {who} was trained or fitted "
+                f"on them or on their patient. {remedies}".strip()
+            )
+            rows = rows[~is_seen]
+        return rows
+
+    def _remedies(self, provenance: Provenance, dataset: Dataset, seen: Indices) -> Iterator[str]:
+        if not provenance.with_labels().seen_in(dataset, self.separate_patient_ids)[seen].all():
+            yield WITHOUT_LABELS
+        if not self.separate_patient_ids and not provenance.seen_in(dataset, True)[seen].all():
+            yield SAME_IDS
+
+
+def provenances_of(encoders: Sequence[Encoder]) -> dict[str, Provenance]:
+    """For `Overlap.unseen`."""
+    found: dict[str, Provenance] = {}
+    for encoder in encoders:
+        who = f"the encoder '{encoder.name}'"
+        found[who] = found.get(who, Provenance()) | encoder.provenance
+    return found
+
+
+def scored_identity(plan: Plan) -> dict[str, str]:
+    """For a job's inputs, since equal weights with another provenance are scored on other photographs."""
+    scored = {name: plan.rows(name, tested_only=True).tolist() for name in plan.datasets}
+    return {name: f"{len(rows)} photographs ({fingerprint(rows)[:8]})" for name, rows in scored.items()}
+
+
+def tested_only_on(splits: Splits, rows: Indices) -> Splits:
+    """The same folds, each tested on its share of these rows. The others may still be trained on."""
+    folds = [replace(fold, test=fold.test[np.isin(fold.test, rows)]) for fold in splits.folds]
+    return replace(splits, folds=[fold for fold in folds if len(fold.test)])
+
+
+def leave_out_seen(plan: Plan, encoders: Sequence[Encoder], earlier: Record | None) -> None:
+    """Changes the plan so that it scores nobody whom an encoder saw, nor an external patient who trains a classifier.
+
+    All the encoders lose the same photographs, so that they are still compared on one set.
+    """
+    overlap, pretrained = Overlap(plan.settings, earlier), provenances_of(encoders)
+    unseen = {}
+    for name, dataset in plan.datasets.items():
+        sources = dict.fromkeys(cohort.dataset for cohort in plan.cohorts if name in cohort.external)
+        fitted = {f"the classifier of {source}": _fitted_on(plan, source) for source in sources}
+        unseen[name] = overlap.unseen(name, dataset, plan.rows(name, tested_only=True), fitted | pretrained)
+    plan.cohorts = [_tested_on(cohort, unseen) for cohort in plan.cohorts]
+    if isinstance(plan, SegmentationPlan):
+        plan.joint = {name: _tested_on(cohort, unseen) for name, cohort in plan.joint.items()}
+    plan.warnings += overlap.warnings
+
+
+def fitted_rows(plan: Plan, dataset: str) -> Indices:
+    """Those that any of a dataset's classifiers is trained or calibrated on."""
+    folds = [fold for cohort in plan.cohorts if cohort.dataset == dataset for fold in cohort.splits.folds]
+    return np.unique(np.concatenate([np.empty(0, np.int64), *(np.r_[fold.train, fold.val] for fold in folds)]))
+
+
+def _fitted_on(plan: Plan, dataset: str) -> Provenance:
+    described = describe_photographs(plan.datasets[dataset])
+    return Provenance.of(described.take(fitted_rows(plan, dataset)), labelled=True)
+
+
+def _tested_on(cohort: Cohort, unseen: Mapping[str, Indices]) -> Cohort:
+    splits = tested_only_on(cohort.splits, unseen[cohort.dataset])
+    if not splits.folds:
+        raise UserError(
+            f"An encoder was trained on all the patients of {cohort.dataset} who could test {cohort.task.name}. "
+            f"Choose other tasks with --task. {WITHOUT_LABELS}"
+        )
+    external = {}
+    for name, targets in cohort.external.items():
+        is_scored = np.isin(np.arange(len(targets)), unseen[name]) & ~np.isnan(targets).all(1)
+        if is_scored.any():
+            external[name] = np.where(is_scored[:, None], targets, np.nan)
+    return replace(cohort, splits=splits, external=external)
