@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from retlab.config.settings import ClusterSettings, LesionSettings, Precision, PrepareSettings, Section, Seed
+from retlab.config.settings import LATER, ClusterSettings, LesionSettings, Precision, PrepareSettings, Section, Seed
 
 
 class NetworkSettings(Section):
@@ -31,6 +31,8 @@ class LesionNetworkSettings(Section):
 
     seed: Seed = 0
     """Decides the random weights, the windows and the lesions."""
+    separate_patient_ids: Annotated[bool, LATER] = False
+    """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
     lesions: LesionSettings = LesionSettings()
     network: NetworkSettings = NetworkSettings()
     prepare: PrepareSettings = PrepareSettings()

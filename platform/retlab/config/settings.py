@@ -466,6 +466,8 @@ class PretrainSettings(Section):
 
     seed: Seed = 0
     """Decides the random weights, order, augmentation and masks."""
+    separate_patient_ids: Annotated[bool, LATER] = False
+    """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
     prepare: PrepareSettings = PrepareSettings()
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
