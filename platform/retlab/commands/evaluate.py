@@ -21,6 +21,7 @@ from retlab.runtime.cluster import Cluster
 from retlab.runtime.shared_storage import require_shared
 from retlab.storage import PathLike
 from retlab.workflows.datasets import open_data
+from retlab.workflows.earlier_jobs import refuse_other_classes
 from retlab.workflows.evaluation import run_evaluation
 from retlab.workflows.features import EncoderLike, as_encoder
 from retlab.workflows.segmentation import run_segmentation
@@ -71,6 +72,7 @@ def evaluate(
         datasets = [
             [open_data(cluster, source, settings.prepare, earlier) for source in group] for group in (sources, outside)
         ]
+        refuse_other_classes(folder, earlier, datasets[0])
         planner, run = (plan_segmentation, run_segmentation) if segments else (make_plan, run_evaluation)
         plan: Any = planner(datasets[0], datasets[1], workspace.several(task), settings)
         leave_out_seen(plan, encoders, earlier)

@@ -27,6 +27,7 @@ from retlab.study.assessment import assess, subgroup_warnings
 from retlab.study.cohorts import labels_in
 from retlab.study.findings import Findings
 from retlab.workflows.datasets import open_data
+from retlab.workflows.earlier_jobs import refuse_newer_model
 from retlab.workflows.jobs import Job, Summary, run_job
 from retlab.workflows.study import NewCohort, StudyResult, answer, as_plan, check_cohorts, publish
 
@@ -49,6 +50,7 @@ def validate(
     folder = workspace.output(out, outside=[*sources, saved])
     earlier = existing_record(folder, "validation", {"settings": settings.decisive()})
     loaded = load_model(saved, encoder)
+    refuse_newer_model(folder, earlier, loaded)
     with Cluster(settings=settings.cluster) as cluster:
         as_trained = PrepareSettings(**loaded.about["prepare"] | settings.prepare.model_dump(exclude_unset=True))
         datasets = [

@@ -7,6 +7,7 @@ import hmac
 import itertools
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -38,6 +39,15 @@ def patient_codes(dataset: Dataset) -> list[list[str]]:
     key = users_key() if named else b""
     codes = {patient: [fingerprint(spelling) for spelling in _spellings(patient, key)] for patient in named}
     return [codes.get(patient, []) for patient in patients]
+
+
+def codes_of_copies(datasets: Sequence[Dataset], copies: Indices) -> list[list[str]]:
+    """For the datasets' photographs in turn, the `patient_codes` of each and of its copies, which may lack an ID."""
+    own = [codes for dataset in datasets for codes in patient_codes(dataset)]
+    shared: dict[int, set[str]] = defaultdict(set)
+    for group, codes in zip(copies.tolist(), own, strict=True):
+        shared[group].update(codes)
+    return [sorted(shared[group]) for group in copies.tolist()]
 
 
 def copies_across(datasets: Sequence[Dataset]) -> Indices:

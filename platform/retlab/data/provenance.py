@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from retlab import workspace
 from retlab.data.copies import as_signatures, copy_pairs
 from retlab.data.dataset import Dataset
-from retlab.data.people import patient_codes, users_key
+from retlab.data.people import codes_of_copies, patient_codes, users_key
 from retlab.records import fingerprint, refuse_newer
 from retlab.storage import Location
 
@@ -41,9 +41,12 @@ PRIVATE = pa.schema([("fingerprint", pa.string()), ("signature", pa.binary()), (
 Flags = NDArray[np.bool_]
 
 
-def describe_photographs(dataset: Dataset) -> pa.Table:
-    """All that recognises each of a dataset's photographs, and its patient, in another dataset."""
-    codes = patient_codes(dataset)
+def describe_photographs(dataset: Dataset, codes: list[list[str]] | None = None) -> pa.Table:
+    """All that recognises each of a dataset's photographs, and its patient, in another dataset.
+
+    `codes` are the patients', where other datasets know more of them than this one.
+    """
+    codes = codes or codes_of_copies([dataset], dataset.manifest["group"].to_numpy())
     return pa.table(
         {
             "fingerprint": dataset.manifest["fingerprint"],

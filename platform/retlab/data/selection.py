@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
-from retlab.data.people import copies_across, people_across
+from retlab.data.people import codes_of_copies, copies_across, people_across
 from retlab.data.provenance import TRAINED_ON, Provenance, describe_photographs
 from retlab.data.read_plan import Indices
 from retlab.storage import Location
@@ -63,7 +63,7 @@ def select_without(
 ) -> Selection:
     """The datasets' photographs, without the `held_out` ones of any dataset, their copies and their patients'."""
     own = [dataset.folder for dataset in datasets]
-    further = {dataset.folder: dataset for dataset, rows in held_out if len(rows) and dataset.folder not in own}
+    further = {dataset.folder: dataset for dataset, _ in held_out if dataset.folder not in own}
     together = [*datasets, *further.values()]
     starts = np.cumsum([0, *(len(dataset.manifest) for dataset in together)])
     start_of = dict(zip([*own, *further], starts, strict=False))
@@ -81,7 +81,9 @@ def select_without(
         "blank": int(is_blank.sum()),
         "copies": len(usable) - len(chosen),
     }
-    return _selection(datasets, chosen, left_out)
+    codes = codes_of_copies(together, copies)
+    described = [describe_photographs(dataset, codes[start:end]) for dataset, start, end in zip(datasets, starts, starts[1:], strict=False)]
+    return Selection(everything.take(chosen), left_out, pa.concat_tables(described).take(chosen))
 
 
 def selection_of_run(run: Location, datasets: Sequence[Dataset]) -> Selection | None:
@@ -92,18 +94,14 @@ def selection_of_run(run: Location, datasets: Sequence[Dataset]) -> Selection | 
     stored = Corpus.of(datasets).fingerprint
     rows = np.flatnonzero(np.isin(stored, np.array(begun_with, np.bytes_)))
     chosen = _largest_of_each(datasets, rows, np.unique(stored, return_inverse=True)[1])
-    return _selection(datasets, chosen, {"as when the run began": len(stored) - len(chosen)})
+    described = pa.concat_tables(map(describe_photographs, datasets)).take(chosen)
+    return Selection(Corpus.of(datasets).take(chosen), {"as when the run began": len(stored) - len(chosen)}, described)
 
 
 def _largest_of_each(datasets: Sequence[Dataset], rows: Indices, copies: Indices) -> Indices:
     pixels = _column(datasets, "width").astype(np.int64) * _column(datasets, "height")
     largest_first = rows[np.argsort(-pixels[rows], kind="stable")]
     return np.sort(largest_first[np.unique(copies[largest_first], return_index=True)[1]])
-
-
-def _selection(datasets: Sequence[Dataset], chosen: Indices, left_out: dict[str, int]) -> Selection:
-    described = pa.concat_tables(map(describe_photographs, datasets))
-    return Selection(Corpus.of(datasets).take(chosen), left_out, described.take(chosen))
 
 
 def _column(datasets: Sequence[Dataset], name: str) -> np.ndarray:

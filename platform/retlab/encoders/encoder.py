@@ -159,15 +159,12 @@ class Encoder:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for encoders that give equal features. It is computed once: `replace(encoder)` has a fresh one."""
-        digest = hashlib.sha256(f"{self.preprocessing} {self._identity()}{self.origin.code}".encode())
-        for name, tensor in sorted(self.model.state_dict().items()):
-            digest.update(name.encode())
-            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        weights = digest.hexdigest()[:20]
-        if not self.origin.is_traced:
-            return weights
-        images = self.normalise(torch.tensor(self.test_pattern(), device=self.device))
-        return refined(weights, trace(self._features, images))
+        weights = _digest(self.model, f"{self.preprocessing} {self._identity()}{self.origin.code}")
+        further = [] if self.projection is None else [_digest(self.projection)]
+        if self.origin.is_traced:
+            images = self.normalise(torch.tensor(self.test_pattern(), device=self.device))
+            further.append(trace(self._features, images))
+        return refined(weights, further) if further else weights
 
     def test_pattern(self) -> NDArray[np.uint8]:
         """A fixed picture [1, S, S, 3], by whose features an encoder is recognised."""
@@ -180,3 +177,11 @@ class Encoder:
     def _identity(self) -> str:
         """What shapes the features apart from the weights."""
         return f"{self.name} {self.model}"
+
+
+def _digest(network: nn.Module, description: str = "") -> str:
+    digest = hashlib.sha256(description.encode())
+    for name, tensor in sorted(network.state_dict().items()):
+        digest.update(name.encode())
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:20]

@@ -17,8 +17,9 @@ from retlab.data.labels.layouts import LAYOUTS
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.manifest import build_manifest
 from retlab.data.problems import Problem
+from retlab.data.rewritten import masks_digest, rewritten
 from retlab.data.shards import ShardJob, deal_into_shards, describe_shard, for_each_shard, shard_file, write_shard
-from retlab.errors import UserError
+from retlab.errors import UserError, some_of
 from retlab.records import FORMAT_VERSIONS, Record, existing_record, fingerprint, read_record
 from retlab.reports.dataset_report import dataset_report
 from retlab.reports.spreadsheet import write_csv, write_rows
@@ -57,7 +58,8 @@ def _as_first_read(inventory: Inventory, earlier: Record | None) -> Dataset | No
         same_files = record and all(record.inputs[key] == inventory.inputs[key] for key in ("source", "files"))
         if record and same_files and record.complete and record.details["fingerprint"] in known:
             has_same_labels = record.inputs["labels"] == inventory.inputs["labels"]
-            if has_same_labels or "without_patient" not in record.details:  # only the first release's lack that
+            is_first_release = "without_patient" not in record.details
+            if (has_same_labels or is_first_release) and not rewritten(inventory, Dataset(folder, record)):
                 return Dataset(folder, record)
     return None
 
@@ -84,6 +86,11 @@ def prepare_inventory(
         cached = workspace.cache_folder() / f"datasets/{fingerprint([inputs, FORMAT_VERSIONS['dataset']])}"
         out = workspace.output(cached, outside=[inventory.source])
     earlier = existing_record(out, "dataset", inputs)
+    if earlier and earlier.complete and (changed := rewritten(inventory, Dataset(out, earlier))):
+        if not is_cached:
+            raise UserError(f"{out} was made differently: {some_of(changed)} changed since. Choose another --out.")
+        out.remove()
+        earlier = None
     if earlier and earlier.complete:
         require_shared(cluster, [out] if is_cached else [])
     else:
@@ -93,6 +100,8 @@ def prepare_inventory(
 
     def work(job: Job) -> None:
         _say_what_was_recognised(inventory)
+        if is_cached:
+            say(f"Reduced copies of the photographs are kept in {out}. Deleting them costs only time.")
         shards = [
             ShardJob(
                 inventory.source,
@@ -168,6 +177,7 @@ def _finish(cluster: Cluster, inventory: Inventory, jobs: list[ShardJob], record
         "name": name,
         "synthetic": (inventory.source / "synthetic.csv").is_file(),
         "fingerprint": fingerprint(manifest.select(["fingerprint", *labelling.columns]).to_pydict()),
+        "mask_files": masks_digest(inventory),
         "splits": found.splits,
         "without_patient": manifest["patient"].null_count,
         "tasks": [asdict(task) for task in labelling.tasks],
