@@ -82,7 +82,10 @@ def select_without(
         "copies": len(usable) - len(chosen),
     }
     codes = codes_of_copies(together, copies)
-    described = [describe_photographs(dataset, codes[start:end]) for dataset, start, end in zip(datasets, starts, starts[1:], strict=False)]
+    described = [
+        describe_photographs(dataset, codes[start:end])
+        for dataset, start, end in zip(datasets, starts, starts[1:], strict=False)
+    ]
     return Selection(everything.take(chosen), left_out, pa.concat_tables(described).take(chosen))
 
 
