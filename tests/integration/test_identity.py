@@ -102,6 +102,7 @@ def assert_is_another_job(call, **inputs):
         call(**inputs)
 
 
+OF_ENCODERS = [another_weight, a_hook, another_option, another_interpolation]
 OF_DATA = [
     another_label,
     another_split,
@@ -113,7 +114,7 @@ OF_DATA = [
 ]
 
 
-@pytest.mark.parametrize(("seed", "change"), enumerate(OF_DATA))
+@pytest.mark.parametrize(("seed", "change"), list(enumerate(OF_DATA)))
 def test_any_change_to_a_dataset_makes_another_job(seed, change, finished, tmp_path):
     calls, random = finished[1], np.random.default_rng(seed)
     for name, first, commands in (("clinic", 0, ("evaluate", "validate", "embed")), ("other", 100, ("fit",))):
@@ -124,7 +125,7 @@ def test_any_change_to_a_dataset_makes_another_job(seed, change, finished, tmp_p
             assert_is_another_job(calls[command], data=data)
 
 
-@pytest.mark.parametrize(("seed", "change"), enumerate([another_weight, a_hook, another_option, another_interpolation]))
+@pytest.mark.parametrize(("seed", "change"), list(enumerate(OF_ENCODERS)))
 def test_any_change_to_an_encoder_makes_another_job(seed, change, finished):
     folder, calls, _ = finished
     change(encoder := retlab.load_encoder(folder / "tiny"), np.random.default_rng(seed))

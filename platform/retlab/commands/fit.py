@@ -50,16 +50,15 @@ def fit(
     earlier = existing_record(folder, "fit", {"settings": settings.decisive()})
     given = dict.fromkeys(workspace.several(encoder))
     named = [candidate for name in given for candidate in named_candidates(name, settings)]
-    has_finished = earlier is not None and earlier.complete
-    is_settled = has_finished and earlier is not None and earlier.is_from_earlier_release  # it recorded no weights
-    stored_views = [] if named or is_settled else encoders_in_files([settings.views.encoder, settings.views.lesions])
+    overlap = Overlap(settings, earlier)
+    stored_views = [] if named or overlap.is_settled else encoders_in_files([settings.views.encoder, settings.views.lesions])
     starts = [*dict.fromkeys(candidate.source for candidate in named), *stored_views]
     with Cluster(settings=settings.cluster) as cluster:
         datasets = [open_data(cluster, source, settings.prepare, earlier) for source in sources]
         refuse_other_classes(folder, earlier, datasets)
         design = _design(datasets, task, workspace.several(external_task), settings)
-        design = design.without_seen(provenances_of(starts), Overlap(settings, earlier))
-        vits = [] if named or has_finished else default_vits(settings)
+        design = design.without_seen(provenances_of(starts), overlap)
+        vits = [] if named or (earlier and earlier.complete) else default_vits(settings)
 
         def work(job: Job) -> Summary:
             candidates = named or view_candidates(cluster, vits, design.untested(settings), settings)

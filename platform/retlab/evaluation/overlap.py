@@ -28,10 +28,9 @@ class Overlap:
 
     def __init__(self, settings: EvaluateSettings | ValidateSettings, earlier: Record | None) -> None:
         """A job that holds an `earlier` release's results keeps the photographs that it had."""
-        is_older = earlier is not None and earlier.is_from_earlier_release
-        is_settled = bool(earlier and is_older and (earlier.complete or earlier.kind == "evaluation"))
-        self.separate_patient_ids = settings.separate_patient_ids or is_settled
-        self.allow_pretraining_overlap = settings.allow_pretraining_overlap or is_settled
+        self.is_settled = earlier is not None and _holds_older_results(earlier)
+        self.separate_patient_ids = settings.separate_patient_ids or self.is_settled
+        self.allow_pretraining_overlap = settings.allow_pretraining_overlap or self.is_settled
         self.warnings: list[str] = []
 
     def unseen(self, name: str, dataset: Dataset, rows: Indices, trained: Mapping[str, Provenance]) -> Indices:
@@ -104,6 +103,11 @@ def fitted_rows(plan: Plan, dataset: str) -> Indices:
     """Those that any of a dataset's classifiers is trained or calibrated on."""
     folds = [fold for cohort in plan.cohorts if cohort.dataset == dataset for fold in cohort.splits.folds]
     return np.unique(np.concatenate([np.empty(0, np.int64), *(np.r_[fold.train, fold.val] for fold in folds)]))
+
+
+def _holds_older_results(job: Record) -> bool:
+    """An unfinished evaluation holds some. An unfinished study starts again."""
+    return job.is_from_earlier_release and (job.complete or job.kind == "evaluation")
 
 
 def _fitted_on(plan: Plan, dataset: str) -> Provenance:
