@@ -18,7 +18,7 @@ from retlab.analysis import sparsity
 from retlab.analysis.attention import attention_colours
 from retlab.analysis.encoder_analysis import EncoderAnalysis, Row, patient_groups
 from retlab.analysis.tracing import Tracer
-from retlab.config.evaluation import AnalyzeSettings, EvaluateSettings
+from retlab.config.evaluation import AnalyzeSettings, EvaluateSettings, OverlapSettings
 from retlab.config.loading import Overrides, resolve, to_yaml
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
@@ -27,8 +27,9 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.vit import Vit
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings
+from retlab.evaluation.overlap import leave_out_seen, scored_identity
 from retlab.evaluation.plan import Plan, distinct_names, make_plan
-from retlab.records import existing_record, fingerprint, flatten
+from retlab.records import Record, existing_record, fingerprint, flatten
 from retlab.reports.analysis_figures import attention_picture
 from retlab.reports.analysis_report import AnalysisResults, analysis_report, answers
 from retlab.reports.spreadsheet import without_nan, write_csv, write_rows
@@ -84,12 +85,13 @@ def analyze(
     with Cluster(settings=settings.cluster) as cluster:
         datasets = [open_data(cluster, source, settings.prepare, earlier) for source in sources]
         patient_groups(datasets[0], settings.seed)
-        plan, warnings = _plan(datasets[0], tasks, encoders, settings)
+        plan, warnings = _plan(datasets[0], tasks, encoders, settings, earlier)
         inputs = {
             "settings": settings.decisive(),
             "encoders": {name: one.fingerprint for name, one in encoders.items()},
             "data": [dataset.fingerprint for dataset in datasets],
             "tasks": list(tasks),
+            "scored": scored_identity(plan) if plan else {},
         }
 
         def work(job: Job) -> Summary:
@@ -115,10 +117,16 @@ def analyze(
 
 
 def _plan(
-    dataset: Dataset, tasks: Sequence[str], encoders: Mapping[str, Encoder], settings: AnalyzeSettings
+    dataset: Dataset,
+    tasks: Sequence[str],
+    encoders: Mapping[str, Encoder],
+    settings: AnalyzeSettings,
+    earlier: Record | None,
 ) -> tuple[Plan | None, list[str]]:
+    overlap = settings.model_dump(include=set(OverlapSettings.model_fields))
     try:
-        plan = make_plan([dataset], (), tasks, EvaluateSettings(seed=settings.seed, splits=settings.splits))
+        plan = make_plan([dataset], (), tasks, EvaluateSettings(seed=settings.seed, splits=settings.splits, **overlap))
+        leave_out_seen(plan, list(encoders.values()), earlier)
     except UserError as error:
         if tasks:
             raise

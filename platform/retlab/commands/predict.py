@@ -21,7 +21,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError, some_of
 from retlab.models.heatmaps import heat_maps
-from retlab.models.model import HEAD, Model, is_model, load_model, model_folder
+from retlab.models.model import Model, is_model, load_model, model_folder, model_identity
 from retlab.models.photographs import Asked, photographs_in
 from retlab.models.predictions import columns_of, predict_batch, quality_columns
 from retlab.models.segmenter import is_segmenter
@@ -83,7 +83,9 @@ def predict(
     if is_segmenter(folder):
         return predict_masks(folder, sources, file, heatmaps, encoder, settings, _refuse_to_lose)
     pictures = file.parent / f"{file.name.removesuffix('.csv')}-heatmaps" if heatmaps else None
-    loaded, identity = load_model(folder, encoder), f"{folder.name}@{fingerprint((folder / HEAD).read_bytes())[:8]}"
+    loaded = load_model(folder, encoder)
+    head_digest, rest_digest = model_identity(folder).split("+")
+    identity = f"{folder.name}@{head_digest[:8]}+{rest_digest[:6]}"
     if settings.heatmap_classes and not heatmaps:
         raise UserError("heatmap_classes chooses among heat maps. Add --heatmaps.")
     if unknown := set(settings.heatmap_classes) - set(loaded.task.classes):
@@ -109,14 +111,18 @@ def _refuse_to_lose(file: Location, identity: str, header: list[str], asked: lis
     """Only this model's own rows, for photographs that are asked about again, may be replaced."""
     if not file.exists():
         return
-    paths, digest = {one.path.lstrip("'") for one in asked}, identity.rpartition("@")[2]
+    paths, digest = {photograph.path.lstrip("'") for photograph in asked}, identity.rpartition("@")[2]
+    digests = (digest, digest.partition("+")[0])  # an earlier release wrote only the first part
     try:
         rows = list(csv.reader(io.StringIO(file.read_bytes().decode(), newline="")))[1:]
     except (UnicodeError, csv.Error):
         rows = []
     named = header.index("model")  # a file of the first release ends there
-    own = (len(r) in (named + 1, len(header)) and r[named].endswith(digest) and r[0].lstrip("'") in paths for r in rows)
-    if not rows or not all(own):
+
+    def is_own(row: list[str]) -> bool:
+        return len(row) in (named + 1, len(header)) and row[named].endswith(digests) and row[0].lstrip("'") in paths
+
+    if not rows or not all(map(is_own, rows)):
         raise UserError(f"{file} exists, and holds something else. Choose another --out, or delete it.")
 
 

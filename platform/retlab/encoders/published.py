@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from retlab.data.provenance import Provenance
 from retlab.encoders import siglip
 from retlab.encoders.catalogue import CATALOGUE, TRAINING_PARTS, Published
 from retlab.encoders.clip_models import from_open_clip
@@ -38,7 +39,7 @@ def load_published(
         encoder = from_flair(name, _tensors(name, entry, path), preprocessing, folder)
     else:
         encoder = _on_timm(name, entry, path, pretrained, preprocessing, model_args)
-    encoder.origin = Origin(entry.trained_on)
+    encoder.origin = Origin(provenance=Provenance(public_sets=entry.trained_on))
     return encoder
 
 

@@ -19,7 +19,6 @@ from retlab.encoders.joined import INPUT, JOINED, JoinedNetwork
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import READINGS, ReadOut
-from retlab.encoders.textured import TexturedNetwork
 from retlab.encoders.view_files import load_views, save_views
 from retlab.encoders.weights import Tensors, load_strictly, read_tensors
 from retlab.errors import UserError
@@ -41,6 +40,7 @@ class TimmEncoder(Encoder):
         """timm opens the folder as the plain network. The keys that start with `retlab_` say what else it has."""
         joined = self.model if isinstance(self.model, JoinedNetwork) else None
         fit, readout = (joined.fit, joined.whole.name) if joined else (self.preprocessing, self.readout)
+        upstream = getattr(self.backbone, "pretrained_cfg", {})
         config: dict[str, Any] = {
             "architecture": self.architecture,
             "num_classes": 0,
@@ -55,15 +55,19 @@ class TimmEncoder(Encoder):
                 "mean": fit.mean,
                 "std": fit.std,
                 "num_classes": 0,
+                # Told which layers these are, timm adapts them to another `in_chans` or `num_classes`.
+                "first_conv": upstream.get("first_conv"),
+                "classifier": upstream.get("classifier"),
             },
             "retlab_preprocessing": asdict(fit),
         } | ({} if readout == "cls" else {"retlab_readout": readout})
         if joined:
             config["retlab_views"] = save_views(joined, folder)
             if joined.lesions:
-                as_lesion_encoder(joined.lesions).save(folder / LESIONS)
+                as_lesion_encoder(joined.lesions).inheriting(self.provenance).save(folder / LESIONS)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.backbone.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(tensors))
+        self.provenance.write(folder)
         (folder / CONFIG).write_json(config)
 
     def pool_by(self, pooling: str) -> None:
@@ -85,21 +89,6 @@ class TimmEncoder(Encoder):
         if isinstance(self.model, JoinedNetwork):
             arguments[JOINED] = f"{self.model.whole.name} {self.model.extra_repr()}"
         return f"{self.architecture} {json.dumps(arguments, sort_keys=True)}"
-
-
-def join_views(
-    whole: TimmEncoder, disc: bool, lesions: Encoder | None, mixing: Tensors | None = None, bases: Tensors | None = None
-) -> TimmEncoder:
-    """`whole` is a ViT with a read-out. The result shares its weights. With `bases`, it reads the views' textures."""
-    if lesions and not isinstance(lesions.model, LesionNetwork):
-        raise UserError(f"'{lesions.name}' isn't a lesion network. `retlab lesions` trains one.")
-    assert isinstance(whole.model, ReadOut)
-    finder: Any = lesions and lesions.model
-    if bases is None:
-        network = JoinedNetwork(whole.model, whole.preprocessing, disc, finder, mixing)
-    else:
-        network = TexturedNetwork(whole.model, whole.preprocessing, finder, bases, mixing)
-    return replace(whole, model=network, preprocessing=INPUT, origin=replace(whole.origin, loaded_as=None))
 
 
 def with_views(vit: TimmEncoder, network: JoinedNetwork) -> TimmEncoder:
