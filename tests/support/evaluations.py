@@ -12,7 +12,6 @@ from retlab.config.loading import resolve
 from retlab.data.copies import as_signatures
 from retlab.data.dataset import Dataset
 from retlab.data.labels.values import to_task
-from retlab.evaluation.cautions import subgroups
 from retlab.evaluation.cells import plan_cells
 from retlab.evaluation.fitting import fit_protocol, prediction_table
 from retlab.evaluation.photographs import Photographs
@@ -20,6 +19,7 @@ from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols import find_protocols
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import Resampling, number_units, score
+from retlab.evaluation.subgroups import subgroups
 
 
 class Table(Dataset):
@@ -58,6 +58,6 @@ def evaluated(plan, features, protocols=("probe",)):
             dataset, scored = plan.datasets[name], cell._replace(dataset=name)
             predictions[scored] = prediction_table(cohort, fits).filter(pc.field("dataset") == name)
             units = number_units(dataset.units, plan.rows(name, tested_only=True))
-            resampling = Resampling(units, len(name), 200, subgroups(dataset.manifest, plan.settings.report.subgroups))
+            resampling = Resampling(units, len(name), 200, subgroups(dataset, plan.settings.report.subgroups))
             scores[scored] = score(cohort.task.kind, predictions[scored], resampling)
     return Results(plan, cells, predictions, scores)

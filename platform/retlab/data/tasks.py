@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Kind = Literal["binary", "multiclass", "ordinal", "multilabel", "regression"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+MAX_ORDINAL_LEVELS = 10
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,21 @@ class Task:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Task:
-        return cls(stored["name"], stored["kind"], *(tuple(stored[key]) for key in ("columns", "values", "classes")))
+        lists = {key: tuple(stored[key]) for key in ("columns", "values", "classes", "grades") if key in stored}
+        return (GradeRule if "grades" in lists else cls)(stored["name"], stored["kind"], **lists)
+
+    @property
+    def positions(self) -> tuple[int, ...]:
+        """Where each class of an ordinal task lies on its scale. Grade 4 is three from grade 1, whatever is between.
+
+        Codes that are far apart, such as ETDRS levels 10, 20 and 35, are one step each.
+        """
+        if self.kind != "ordinal":
+            return ()
+        are_grades = all(isinstance(value, int) for value in self.values)
+        if are_grades and self.values[-1] - self.values[0] <= MAX_ORDINAL_LEVELS:
+            return self.values
+        return tuple(range(len(self.values)))
 
     def targets(self, manifest: pa.Table) -> NDArray[np.float64]:
         """[photographs, columns]: a class's index, a label's 0 or 1, or a number. NaN where it is unknown."""
@@ -40,3 +55,10 @@ class Task:
             return f"{self.name} (binary, positive: {self.classes[1]})"
         count = f", {len(self.classes)} {'labels' if self.kind == 'multilabel' else 'classes'}" if self.classes else ""
         return f"{self.name} ({self.kind}{count})"
+
+
+@dataclass(frozen=True)
+class GradeRule(Task):
+    """A binary task such as `grade>=2`, which only means the same in a cohort that is graded alike."""
+
+    grades: tuple[int, ...] = ()  # those that its column held, in order

@@ -6,11 +6,13 @@ import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from retlab.config.evaluation import EvaluateSettings
 from retlab.data.tasks import Task
+from retlab.encoders.adapting import vit_alone
 from retlab.encoders.catalogue import with_text
+from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.plan import Cell, Plan
 from retlab.evaluation.protocols import BUILT_IN, Protocol, find_protocols
@@ -18,9 +20,6 @@ from retlab.evaluation.protocols.zero_shot import ZeroShot
 from retlab.evaluation.splits import Budget
 from retlab.plugins import loaded
 from retlab.records import fingerprint
-
-if TYPE_CHECKING:
-    from retlab.encoders.encoder import Encoder
 
 ANY_TASK = Task("any", "binary", (), classes=("healthy", "diseased"))
 
@@ -41,7 +40,7 @@ def plan_cells(
         suited, skips = {}, f"{kind.name[0].upper()}{kind.name[1:]} is skipped for"
         for name, encoder in encoders.items():
             protocol = kind(cohort.task, plan.datasets[cohort.dataset].layout, plan.settings)
-            if reason := protocol.unsuited_encoder(encoder):
+            if reason := _unsuited(protocol, encoder):
                 skipped.append(f"{skips} {name}: {reason}.")
             elif reason := protocol.unsuited_task():
                 skipped.append(f"{skips} {cohort.dataset}, {cohort.task.name}: {reason}.")
@@ -66,10 +65,20 @@ def refuse_unsuited_encoders(
     """What is known before any photograph is prepared: a built-in protocol that suits none of the encoders."""
     for kind in (kind for kind in protocols if all(kind is not other.baseline for other in protocols)):
         if kind.name in BUILT_IN and not (kind.may_be_skipped and len(protocols) > 1):
-            reasons = [kind(ANY_TASK, "", settings).unsuited_encoder(encoder) for encoder in encoders]
+            reasons = [_unsuited(kind(ANY_TASK, "", settings), encoder) for encoder in encoders]
             if all(reasons):
                 said = [f"It doesn't suit {one.name}: {reason}." for one, reason in zip(encoders, reasons, strict=True)]
                 raise _refusal(kind, said, encoders, [(ANY_TASK, "")], settings)
+
+
+def _unsuited(protocol: Protocol, encoder: Encoder) -> str | None:
+    """The protocol's own reason to skip the encoder, or that it would score only a part of it."""
+    if protocol.reads_tokens and not protocol.predicts_masks and vit_alone(encoder) is not encoder:
+        return (
+            "it joins several views, and only its ViT has patch tokens. "
+            "To score the ViT alone, write ,readout=cls after the encoder's name"
+        )
+    return protocol.unsuited_encoder(encoder)
 
 
 def _refusal(
@@ -81,7 +90,7 @@ def _refusal(
 ) -> UserError:
     def suits(protocol: Protocol) -> bool:
         try:
-            return not protocol.unsuited_task() and not all(map(protocol.unsuited_encoder, encoders))
+            return not protocol.unsuited_task() and not all(_unsuited(protocol, encoder) for encoder in encoders)
         except UserError:
             return False
 

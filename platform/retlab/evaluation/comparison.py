@@ -12,7 +12,7 @@ import numpy as np
 
 from retlab.evaluation.plan import MACRO_AVERAGE as MACRO_AVERAGE
 from retlab.evaluation.plan import Cell
-from retlab.stats.bootstrap import Estimate, mean_of
+from retlab.stats.bootstrap import Estimate
 from retlab.stats.significance import ALPHA, compare_folds, draws_warning, holm
 
 ALL_DATASETS = "all"
@@ -79,19 +79,19 @@ def rankings(scores: Mapping[Cell, PrimaryScore]) -> dict[Cell, list[Cell]]:
     }
 
 
-def macro_averages(aurocs: Mapping[Cell, Estimate]) -> dict[Cell, PrimaryScore]:
-    """Mean AUROC over each dataset's tasks, and over all tasks, where there are several. External sets stay apart."""
-    members: dict[Cell, list[Estimate]] = {}
+def macro_members(aurocs: Mapping[Cell, Estimate]) -> dict[Cell, list[Cell]]:
+    """The cells of each mean over several tasks: a dataset's, and all datasets'. External sets stay apart."""
+    members: dict[Cell, list[Cell]] = {}
     several_datasets, everything = len({cell.trained_on for cell in aurocs}) > 1, ALL_DATASETS
     while any(cell.dataset == everything for cell in aurocs):
         everything += " datasets"
     for cell, estimate in aurocs.items():
         if not math.isnan(estimate.value):
-            members.setdefault(cell._replace(task=MACRO_AVERAGE), []).append(estimate)
+            members.setdefault(cell._replace(task=MACRO_AVERAGE), []).append(cell)
             if several_datasets and not cell.is_external:
                 overall = cell._replace(dataset=everything, task=MACRO_AVERAGE, trained_on=everything)
-                members.setdefault(overall, []).append(estimate)
-    return {cell: PrimaryScore("auroc", mean_of(found)) for cell, found in members.items() if len(found) > 1}
+                members.setdefault(overall, []).append(cell)
+    return {mean: cells for mean, cells in members.items() if len(cells) > 1}
 
 
 def compare(

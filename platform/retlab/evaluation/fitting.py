@@ -29,6 +29,7 @@ SHIFTED, VECTOR_SCALED = (
     "logits under ",
     "vector_scaled_logits",
 )  # columns of the predictions; a shift follows the first
+POSITIONS = "positions"  # a column too: where an ordinal task's classes lie on its scale
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,8 @@ def prediction_table(cohort: Cohort, fits: list[Fit]) -> pa.Table:
             }
             columns = {"row": rows, "truth": as_lists(cohort.targets_in(dataset)[rows]), "logits": as_lists(logits)}
             columns |= {name: as_lists(variant[dataset]) for name, variant in fit.variants.items()}
+            if positions := cohort.task.positions:
+                columns[POSITIONS] = pa.array([positions] * len(rows))
             tables.append(constant_columns(constants, columns))
     return pa.concat_tables(tables)
 

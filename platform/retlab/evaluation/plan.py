@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,9 +15,11 @@ from retlab.config.evaluation import EvaluateSettings
 from retlab.data.alterations import Shift
 from retlab.data.copies import copy_pairs
 from retlab.data.dataset import Dataset
+from retlab.data.labels.layouts import LAYOUTS
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of
+from retlab.evaluation.matching import matched_targets
 from retlab.evaluation.splits import CannotSplit, Splits, make_splits
 from retlab.evaluation.task_rules import find_task
 from retlab.stats.bootstrap import Floats
@@ -98,6 +101,32 @@ class Plan:
     def cohort_of(self, cell: Cell) -> Cohort:
         return next(one for one in self.cohorts if (one.dataset, one.task.name) == (cell.trained_on, cell.task))
 
+    def weights(self, cohorts: Sequence[Cohort]) -> list[float]:
+        """Each one's weight in their mean, so that no label of a dataset counts twice.
+
+        Tasks on one label, such as `grade>=1` and `grade>=2`, share a weight of 1. A multi-label task has none if
+        all its labels are tasks too. Otherwise it stands for those that are.
+        """
+        labels = [self._labels_of(cohort) for cohort in cohorts]
+        is_joint = [cohort.task.kind == "multilabel" for cohort in cohorts]
+        alone = Counter(label for own, joint in zip(labels, is_joint, strict=True) if not joint for label in own)
+        needed = [own for own, joint in zip(labels, is_joint, strict=True) if joint and not own <= alone.keys()]
+        weights = []
+        for own, joint in zip(labels, is_joint, strict=True):
+            if joint:
+                weights.append(float(own in needed))
+            elif any(own <= several for several in needed):
+                weights.append(0)
+            else:
+                weights.append(1 / alone[min(own)])
+        return weights
+
+    def _labels_of(self, cohort: Cohort) -> set[tuple[str, str]]:
+        """The dataset and column of each label that the task reads. A layout may derive several tasks from one."""
+        layout = LAYOUTS.get(self.datasets[cohort.dataset].layout)
+        fields = {name: rule.field for name, rule in layout.tasks.items()} if layout else {}
+        return {(cohort.dataset, fields.get(column, column)) for column in cohort.task.columns}
+
 
 def distinct_names(names: Sequence[str]) -> list[str]:
     """A repeated name gets its number: `start`, `start-2`."""
@@ -169,7 +198,7 @@ def _add_cohorts(plan: Plan, name: str, dataset: Dataset, tasks: Sequence[str], 
                 f"{name}, {task.name}: no training photograph has a label, so the validation split is trained on."
             )
         dropped.setdefault(splits.dropped, []).append(task.name)
-        external = {key: same for key, other in outside.items() if (same := same_task(task, other)) is not None}
+        external = _external_targets(plan, task, outside)
         specificity = settings.probe.specificity or (0.85 if dataset.layout == "refuge" else 0.9)
         plan.cohorts.append(Cohort(name, task, targets, splits, specificity, external))
     for count in filter(None, dropped):
@@ -179,21 +208,17 @@ def _add_cohorts(plan: Plan, name: str, dataset: Dataset, tasks: Sequence[str], 
         )
 
 
-def same_task(task: Task, other: Dataset) -> Floats | None:
-    """Another dataset's targets, numbered as this task's. Its classes must all be among this task's."""
-    found = find_task(other, task.name)
-    if found is None:
-        return None
-    theirs, targets = found
-    if task.kind == "regression" or theirs.kind == "regression":
-        return targets if task.kind == theirs.kind else None
-    if "multilabel" in (task.kind, theirs.kind):
-        columns = dict(zip(theirs.classes, targets.T, strict=False)) if task.kind == theirs.kind else {}
-        aligned = np.column_stack([columns.get(label, np.full(len(targets), np.nan)) for label in task.classes])
-        return None if np.isnan(aligned).all() else aligned
-    for mine, own in ((task.classes, theirs.classes), (task.values, theirs.values)):
-        place = {str(key).casefold(): index for index, key in enumerate(mine)}
-        if own and all(str(key).casefold() in place for key in own) and (mine is task.classes or len(own) == len(mine)):
-            renumbered = np.array([*(place[str(key).casefold()] for key in own), np.nan])
-            return np.asarray(renumbered[np.nan_to_num(targets, nan=-1).astype(np.int64)])
-    return None
+def _external_targets(plan: Plan, task: Task, outside: dict[str, Dataset]) -> dict[str, Floats]:
+    """The task's targets in each external set that has it."""
+    external = {}
+    for name, dataset in outside.items():
+        found = find_task(dataset, task.name)
+        matched = matched_targets(task, *found, name) if found else None
+        if matched is not None:
+            external[name] = matched
+        elif found:
+            plan.warnings.append(
+                f"{name}, {task.name} is skipped: its classes, {some_of(found[0].classes) or 'none'}, "
+                f"aren't among those that are trained on, {some_of(task.classes) or 'none'}."
+            )
+    return external

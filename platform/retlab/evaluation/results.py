@@ -21,7 +21,7 @@ from retlab.evaluation.comparison import (
     against_the_baseline,
     compare,
     group_of,
-    macro_averages,
+    macro_members,
     rankings,
     verdict,
 )
@@ -31,7 +31,7 @@ from retlab.evaluation.protocols import Protocol
 from retlab.evaluation.scoring import CALIBRATED, Scores, predictions_by_fit
 from retlab.evaluation.zero_shot import DESCRIPTIONS, ENSEMBLE
 from retlab.stats.abstention import error_at
-from retlab.stats.bootstrap import Estimate, mean_of_defined
+from retlab.stats.bootstrap import Estimate, mean_of, mean_of_defined
 from retlab.stats.metrics import PRIMARY, probabilities
 from retlab.stats.significance import delong, summarise_folds
 
@@ -96,8 +96,16 @@ class Results:
             cell: PrimaryScore(self.metric_of(cell), scores.estimates[self.metric_of(cell)], scores.repeats)
             for cell, scores in self.scores.items()
         }
+        for mean, weights in self.weights.items():
+            aurocs = [self.scores[cell].estimates["auroc"] for cell in weights]
+            own[mean] = PrimaryScore("auroc", mean_of(aurocs, list(weights.values())))
+        return own
+
+    @functools.cached_property
+    def weights(self) -> dict[Cell, dict[Cell, float]]:
+        """For each macro average, the weight of each cell in it."""
         aurocs = {cell: s.estimates["auroc"] for cell, s in self.scores.items() if "auroc" in s.estimates}
-        return own | macro_averages(aurocs)
+        return {mean: self._weighted(cells) for mean, cells in macro_members(aurocs).items()}
 
     @functools.cached_property
     def comparisons(self) -> list[Comparison]:
@@ -166,10 +174,14 @@ class Results:
                     )
         return pa.concat_tables(tables)
 
+    def _weighted(self, cells: list[Cell]) -> dict[Cell, float]:
+        return dict(zip(cells, self.plan.weights([self.plan.cohort_of(cell) for cell in cells]), strict=True))
+
     def _means(self, cell: Cell) -> dict[str, Estimate]:
         return {"auroc": self.primary[cell].estimate}
 
     def _results(self) -> Iterator[Row]:
+        weights = {cell: weight for members in self.weights.values() for cell, weight in members.items()}
         for cell in self.primary:
             scores, key = self.scores.get(cell), cell._asdict()
             means = {} if scores else self._means(cell)
@@ -189,7 +201,8 @@ class Results:
                     "ci_high": high,
                 }
                 said = {"note": note(metric, value, withheld.get(name, ""))}
-                yield key | figures | about | said | {"without_patient": people and people.without_patient}
+                more = {"without_patient": people and people.without_patient, "weight": weights.get(cell)}
+                yield key | figures | about | said | more
 
     def _comparisons(self) -> Iterator[Row]:
         for found in self.comparisons:
@@ -256,16 +269,17 @@ class Results:
 
     def _ranks(self) -> Iterator[Row]:
         """Each encoder's mean rank over the internal tasks on which all are scored, under one protocol and budget."""
-        ranks: dict[tuple[str, str, str], list[float]] = {}
+        ranks: dict[tuple[str, str, str], dict[Cell, float]] = {}
         for cells in rankings(self.primary).values():
             values = [-self.primary[cell].estimate.value for cell in cells]
             if len(cells) > 1 and cells[0] in self.scores and not cells[0].is_external and np.isfinite(values).all():
                 for cell, rank in zip(cells, rankdata(values), strict=True):
-                    ranks.setdefault((cell.protocol, cell.budget, cell.encoder), []).append(rank)
+                    ranks.setdefault((cell.protocol, cell.budget, cell.encoder), {})[cell] = rank
         for key, found in ranks.items():
             if len(found) > 1:
                 about = dict(zip(("protocol", "budget", "encoder"), key, strict=True))
-                yield about | {"mean_rank": float(np.mean(found)), "tasks": len(found)}
+                mean = np.average(list(found.values()), weights=list(self._weighted(list(found)).values()))
+                yield about | {"mean_rank": float(mean), "tasks": len(found)}
 
     def _delong(self, found: Comparison) -> float:
         if found.withheld or found.cell not in self.scores or self.plan.cohort_of(found.cell).task.kind != "binary":

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Kind
-from retlab.evaluation.fitting import SHIFTED, VECTOR_SCALED, as_matrix
+from retlab.evaluation.fitting import POSITIONS, SHIFTED, VECTOR_SCALED, as_matrix
 from retlab.evaluation.zero_shot import ENSEMBLE
 from retlab.stats.abstention import aurc
 from retlab.stats.bootstrap import Estimate, Floats, bootstrap, mean_of_defined
@@ -53,6 +53,7 @@ class FitPredictions:
     validation_labels: int = 0
     overlap: float = 0  # the share of the other folds' scored photographs that it was trained on
     vector_scaled: Floats | None = None
+    positions: Sequence[int] = ()  # of an ordinal task's classes
 
     def of(self, chosen: Flags) -> FitPredictions:
         rows, truth, logits = self.rows[chosen], self.truth[chosen], self.logits[chosen]
@@ -105,6 +106,7 @@ def predictions_by_fit(predictions: pa.Table, prompt: str = ENSEMBLE, logits: st
     def one_fit(part: pa.Table) -> FitPredictions:
         names = ("fold", "seed", "temperature", "threshold", "train_labels", "validation_labels")
         about, others = {name: part[name][0].as_py() for name in names}, scored - len(part)
+        about |= {POSITIONS: part[POSITIONS][0].as_py() or ()} if POSITIONS in part.column_names else {}
         arrays = {
             "rows": part["row"].to_numpy(),
             "truth": as_matrix(part["truth"]),
@@ -156,7 +158,7 @@ def score(kind: Kind, predictions: pa.Table, resampling: Resampling) -> Scores:
 
 def all_metrics(kind: Kind, fit: FitPredictions, weights: Weights, abstention: bool = False) -> Metrics:
     """Before and after temperature scaling."""
-    before = measure(kind, fit.truth, fit.logits, weights)
+    before = measure(kind, fit.truth, fit.logits, weights, fit.positions)
     if kind == "regression":
         return before
     scaled = fit.logits / fit.temperature
@@ -214,7 +216,7 @@ def operating_point(fits: Sequence[FitPredictions], units: Indices) -> Iterator[
 
 
 def point_values(kind: Kind, fits: Sequence[FitPredictions]) -> dict[str, float]:
-    parts = [measure(kind, fit.truth, fit.logits) for fit in fits]
+    parts = [measure(kind, fit.truth, fit.logits, positions=fit.positions) for fit in fits]
     return {name: float(mean_of_defined([part[name] for part in parts])[0]) for name in parts[0]}
 
 

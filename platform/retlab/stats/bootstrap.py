@@ -77,9 +77,11 @@ class Estimate:
         return float(min(1, 2 * max((rarer_side + 1) / (len(draws) + 1), stdtr(units - 1, -abs(self.value) / error))))
 
 
-def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    mean = _weighted_sum(estimates, [1 / len(estimates)] * len(estimates))
-    return replace(mean, cases=cases_of_a_mean([estimate.cases for estimate in estimates]))
+def mean_of(estimates: Sequence[Estimate], weights: Sequence[float] | None = None) -> Estimate:
+    weights = weights or [1] * len(estimates)
+    counted = [estimate for estimate, weight in zip(estimates, weights, strict=True) if weight]
+    mean = _weighted_sum(counted, [weight / sum(weights) for weight in weights if weight])
+    return replace(mean, cases=cases_of_a_mean([estimate.cases for estimate in counted]))
 
 
 def mean_of_repeats(estimates: Sequence[Estimate]) -> Estimate:

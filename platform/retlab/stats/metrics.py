@@ -7,7 +7,7 @@ or [N, 1] for a binary task or a regression.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,13 +61,16 @@ class Weights:
         return ratio(self.tally(0, 1, values)[0], self.tally(0, 1)[0])
 
 
-def measure(kind: Kind, truth: Floats, logits: Floats, weights: Weights | None = None) -> Metrics:
+def measure(
+    kind: Kind, truth: Floats, logits: Floats, weights: Weights | None = None, positions: Sequence[int] = ()
+) -> Metrics:
+    """`positions` are those of an ordinal task's classes on its scale. Without them, they are evenly spaced."""
     weights = weights or Weights.equal(len(truth))
     if kind == "regression":
         return _regression(truth[:, 0], logits[:, 0], weights)
     return (
         ranking(kind, truth, logits, weights)
-        | decisions(kind, truth, logits, weights)
+        | decisions(kind, truth, logits, weights, positions)
         | calibration(kind, truth, logits, weights)
     )
 
@@ -105,7 +108,7 @@ def ranking(kind: Kind, truth: Floats, logits: Floats, weights: Weights) -> Metr
     return _macro(parts, ("auroc", "auprc"), weights)
 
 
-def decisions(kind: Kind, truth: Floats, logits: Floats, weights: Weights) -> Metrics:
+def decisions(kind: Kind, truth: Floats, logits: Floats, weights: Weights, positions: Sequence[int] = ()) -> Metrics:
     """Of the most probable class, which no temperature changes."""
     if kind == "multilabel":
         parts = [
@@ -115,7 +118,7 @@ def decisions(kind: Kind, truth: Floats, logits: Floats, weights: Weights) -> Me
         names = ("macro_f1", "accuracy", "balanced_accuracy", "sensitivity", "specificity", "precision", "kappa")
         return _macro(parts, names, weights)
     predicted = logits.argmax(1) if is_one_of_many(kind) else logits[:, 0] > 0
-    return _from_confusion(_confusion(truth[:, 0], predicted, max(2, logits.shape[1]), weights), kind)
+    return _from_confusion(_confusion(truth[:, 0], predicted, max(2, logits.shape[1]), weights), kind, positions)
 
 
 def calibration(kind: Kind, truth: Floats, logits: Floats, weights: Weights) -> Metrics:
@@ -173,7 +176,7 @@ def _confusion(truth: ArrayLike, predicted: ArrayLike, classes: int, weights: We
     return weights.tally(cells, classes**2).reshape(classes, classes, -1)
 
 
-def _from_confusion(confusion: Floats, kind: Kind) -> Metrics:
+def _from_confusion(confusion: Floats, kind: Kind, positions: Sequence[int] = ()) -> Metrics:
     right, actual, called = np.einsum("iib->ib", confusion), confusion.sum(1), confusion.sum(0)
     total = actual.sum(0)
     needs_two_classes = np.where((actual > 0).sum(0) > 1, 1, np.nan)
@@ -183,7 +186,8 @@ def _from_confusion(confusion: Floats, kind: Kind) -> Metrics:
         "specificity": ratio(total - actual - called + right, total - actual),
         "precision": ratio(right, called),
     }
-    distance = np.subtract.outer(*[np.arange(len(confusion))] * 2)
+    scale = positions or range(len(confusion))
+    distance = np.subtract.outer(scale, scale)
 
     def kappa(cost: Floats) -> Floats:
         by_chance = np.einsum("ib,ib->b", cost.T @ actual, called)

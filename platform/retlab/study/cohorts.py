@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from retlab.data.dataset import Dataset
+from retlab.data.labels.positive import with_positive
 from retlab.data.quality import Quality
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of
-from retlab.evaluation.cautions import MAX_SUBGROUPS, Headcount, subgroups
-from retlab.evaluation.plan import same_task
+from retlab.evaluation.cautions import Headcount
+from retlab.evaluation.matching import matched_targets
+from retlab.evaluation.subgroups import is_free_text, subgroups
 from retlab.evaluation.task_rules import find_task
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import Flags
@@ -77,20 +79,15 @@ class Answered:
         return {name: one for name, one in found.items() if len(one)}
 
     def subgroups(self, columns: Sequence[str] | None) -> dict[tuple[str, str], Flags]:
-        return subgroups(
-            self.dataset.manifest, describing_columns(self.dataset, self.task) if columns is None else columns
-        )
+        return subgroups(self.dataset, describing_columns(self.dataset, self.task) if columns is None else columns)
 
 
 def describing_columns(dataset: Dataset, task: Task) -> list[str]:
     """The columns that are no task's label, and no free text."""
     labels = {column for one in (task, *dataset.tasks.values()) for column in one.columns}
-    levels = {name: dataset.manifest[name].drop_null().unique().to_pylist() for name in dataset.label_columns}
-    return [
-        name
-        for name, values in levels.items()
-        if name not in labels and len(values) > 1 and (len(values) <= MAX_SUBGROUPS or not isinstance(values[0], str))
-    ]
+    kept = [name for name in dataset.label_columns if name not in labels]
+    varied = [name for name in kept if len(dataset.manifest[name].drop_null().unique()) > 1]
+    return [name for name in varied if not is_free_text(dataset, name)]
 
 
 def labels_in(dataset: Dataset, task: Task, asked: Sequence[str]) -> tuple[str, Floats]:
@@ -99,10 +96,12 @@ def labels_in(dataset: Dataset, task: Task, asked: Sequence[str]) -> tuple[str, 
         if (found := find_task(dataset, name)) is None:
             continue
         theirs, targets = found
-        if (same := same_task(replace(task, name=name), dataset)) is None and asked:
-            same = targets if theirs.kind == task.kind == "binary" else None
+        same = matched_targets(task, theirs, targets, dataset.name, bool(asked))
         if same is not None and not np.isnan(same).all():
-            return f"{name}" if theirs.kind != "binary" or not theirs.values else str(theirs), same
+            if theirs.kind != "binary" or not theirs.values:
+                return name, same
+            was_turned = not np.array_equal(same, targets, equal_nan=True)
+            return str(with_positive(theirs, theirs.classes[0]) if was_turned else theirs), same
         rule = f" A rule such as '{name}>0' makes two classes of it." * (task.kind == "binary" != theirs.kind)
         raise UserError(
             f"The model's task is {task}, with classes {some_of(task.classes) or 'none'}. In {dataset.name} it is "

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from retlab.data.provenance import Provenance
 from retlab.encoders.origin import Origin
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings, small_sample_warnings
@@ -139,5 +140,6 @@ def test_the_test_split_is_never_fitted():
 )
 def test_a_public_set_in_pretraining_is_known_by_its_layout_or_its_names(name, layout, file, said):
     plan = plan_of([table(name, {"dr": [0, 1] * 10}, layout, path=[f"{file}{row}.jpg" for row in range(20)])])
-    found = list(exposure_warnings(plan, "flair", Origin(("idrid", "odir", "chaksu", "g1020", "rfmid", "ddr"))))
+    provenance = Provenance(public_sets=("idrid", "odir", "chaksu", "g1020", "rfmid", "ddr"))
+    found = list(exposure_warnings(plan, "flair", Origin(provenance=provenance)))
     assert [said in warning for warning in found] == [True] * bool(said)

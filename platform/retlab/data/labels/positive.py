@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from retlab.data.labels.names import words
 from retlab.data.problems import Problem
-from retlab.data.tasks import Task
+from retlab.data.tasks import GradeRule, Task
 from retlab.errors import UserError, some_of
 
 # All without accents or capitals, as `_plain` writes them.
@@ -35,6 +35,7 @@ DISEASE = re.compile(
     r"|positi|青光眼|緑内障|白内障|病|глауком|катаракт|патолог"
     r"|\b(n?p?dr|ar?md|dm[ael]+|[bc]?rvo|rop|poag|ntg|gon|ill|cases?|present|pos|yes|high|poor|bad)\b"
 )
+BARE = re.compile(r"[-+]?[\d.]*|yes|no|true|false|pos(itive)?|neg(ative)?|present|absent")
 NO_ORDER = re.compile(r".?|(fe)?male|(wo)?m[ae]n|left|right|o[ds]")
 
 
@@ -66,6 +67,34 @@ def with_positive(task: Task, name: str) -> Task:
     return task if task.classes[1] == name else replace(task, values=task.values[::-1], classes=task.classes[::-1])
 
 
+def has_bare_classes(task: Task) -> bool:
+    """Whether its classes, such as 0 and 1 or `absent` and `present`, take their meaning from the column's name."""
+    return all(BARE.fullmatch(name.casefold()) for name in task.classes)
+
+
+def is_turned(task: Task) -> bool:
+    """Whether a binary task's positive class is the lower number or the healthy word, as only `--positive` makes it."""
+    if task.values and not isinstance(task.values[0], str):
+        return bool(task.values[0] > task.values[1])
+    return diseased_one(*task.classes) == task.classes[0]
+
+
+def names_health(column: str) -> bool:
+    """As `healthy`, `is_normal` and `no_dr` do."""
+    name = _plain(column).removeprefix("is ")
+    return (len(name) > 2 and _is_healthy(name)) or (_denies(name, "") and bool(DISEASE.search(name)))
+
+
+def positive_is_healthy(task: Task) -> bool:
+    """As it is for 1 in a column `healthy`, for `--positive normal`, and for the rules `grade=0` and `grade<2`."""
+    if has_bare_classes(task):
+        return names_health(task.columns[0]) and not is_turned(task)
+    if isinstance(task, GradeRule):
+        takes_the_lowest = "<" in task.classes[1] or task.classes[1] == str(task.grades[0])
+        return takes_the_lowest != names_health(task.columns[0])
+    return is_turned(task)
+
+
 def settle_positives(
     tasks: Sequence[Task], asked: Sequence[str], must_know: Collection[str], skip: Collection[str]
 ) -> tuple[list[Task], list[Problem]]:
@@ -84,7 +113,7 @@ def settle_positives(
             if task.name in must_know and _may_hide_a_healthy_class(first, second):
                 raise UserError(f"{doubt} Name the disease with --positive, as in --positive '{task.name}={second}'.")
             doubts.append(Problem("", "positive-class", f"{doubt} It is '{second}' unless --positive names the other."))
-        elif task.values == (0, 1) and len(task.name) > 2 and _is_healthy(_plain(task.name)):
+        elif task.values == (0, 1) and names_health(task.name):
             doubt = f"In '{task.name}', 1 is positive, and seems to mean healthy. --positive '{task.name}=0' turns it."
             doubts.append(Problem("", "positive-class", doubt))
         settled.append(task)

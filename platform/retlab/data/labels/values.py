@@ -9,9 +9,10 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from retlab.data.labels.codes import NOT_AVAILABLE, suspected_codes
 from retlab.data.labels.names import whole_number
 from retlab.data.labels.positive import diseased_one, with_positive
-from retlab.data.tasks import Kind, Task
+from retlab.data.tasks import MAX_ORDINAL_LEVELS, Kind, Task
 from retlab.errors import UserError, some_of
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d{1,2})?")
@@ -22,10 +23,7 @@ LIST_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,;]+))\s*[,;]?""")
 YES = ("yes", "y", "true", "t", "wahr", "vrai", "verdadero", "ja", "oui", "sí")
 NO = ("no", "n", "false", "f", "falsch", "faux", "falso", "nein", "non")
 BOOLEANS = dict.fromkeys(YES, 1) | dict.fromkeys(NO, 0)
-NOT_AVAILABLE = {"na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", "\\n", "?", "-", "--", "–", "—", "."}
-NOT_AVAILABLE |= {"#value!", "#ref!", "#div/0!", "#name?", "#num!"}
 NEGATIVE_CLASS = re.compile(r"(?i)(-$|no|non|not|none|normal|healthy|negative|neg|control|absent|wnl)(?![a-z])")
-MAX_ORDINAL_LEVELS = 10
 SCALE_GAP = 20
 
 
@@ -37,17 +35,24 @@ class Column:
     cells: list[str]
     place: Callable[[int], str]  # a cell's file and row, for messages
     decimal_comma: bool = False  # the table's separator is a semicolon, as where the comma is decimal
-    missing: Collection[str] = ()  # what `--missing` gave
+    missing: Collection[str] = ()  # what `--missing` gave: TEXT, or COLUMN=TEXT
     notes: list[str] = field(default_factory=list)
 
     def present(self) -> Counter[str]:
-        absent = {"", *(whole_number(text.casefold()) for text in self.missing)}
+        own = (text.casefold().removeprefix(f"{self.name.casefold()}=") for text in self.missing)
+        absent = {"", *map(_plain_number, own)}
         return Counter(
-            {cell: n for cell, n in Counter(self.cells).items() if whole_number(cell.casefold()) not in absent}
+            {cell: n for cell, n in Counter(self.cells).items() if _plain_number(cell.casefold()) not in absent}
         )
 
     def refusal(self, cell: str, reason: str) -> UserError:
         return UserError(f"{self.place(self.cells.index(cell))}: '{cell}' in column '{self.name}' {reason}")
+
+
+def _plain_number(text: str) -> str:
+    """`-1.0` as `-1`."""
+    sign = "-" * text.startswith(("-", "−"))
+    return sign + whole_number(text[len(sign) :])
 
 
 def read_values(column: Column, as_text: bool = False) -> list[Any]:
@@ -61,9 +66,13 @@ def read_values(column: Column, as_text: bool = False) -> list[Any]:
         meaning = _lists(said)
     elif said and len(numbers) == len(said):
         meaning = _numbers(column, numbers)
+        column.notes += [
+            f"{code} in '{column.name}' looks like a code. If it means no label, add --missing '{column.name}={code}'."
+            for code in suspected_codes(meaning.values())
+        ]
     else:
         _refuse_a_mixture(column, {cell: counts[cell] for cell in said}, numbers, [] if as_text else lists)
-        meaning = commonest_spellings(counts, _class_key)
+        meaning = commonest_spellings(counts, class_key)
         column.notes += [
             f"'{cell}' in '{column.name}' is a class. If it means no label, add --missing '{cell}'." for cell in markers
         ]
@@ -94,7 +103,7 @@ def _refuse_a_mixture(column: Column, counts: dict[str, int], numbers: Collectio
     )
 
 
-def _class_key(cell: str) -> str:
+def class_key(cell: str) -> str:
     """`No DR`, `no_dr` and `NoDR.` are one class."""
     return re.sub(r"(?<=[^\W\d])[ _-](?=[^\W\d])|(?<=\w)\.$", "", cell.casefold())
 
