@@ -20,6 +20,7 @@ from retlab.config.settings import (
 )
 
 Aim = tuple[Literal["sensitivity", "specificity"], float]
+USUAL_DRAWS = 2000
 
 
 class ThresholdSettings(Section):
@@ -47,20 +48,20 @@ class ChoiceSettings(Section):
     folds: Annotated[int, Field(ge=2)] = 5
     """Folds of that cross-validation, and of the outer one where there is no test split."""
     sizes: Several[PositiveInt] = ()
-    """Image sizes. Unset, each encoder's own; for the default one 224, and with up to 600 photographs 448 too."""
+    """Image sizes. Unset, each encoder's own, and 224 for the default one."""
     c_grid: Annotated[Several[PositiveFloat], Field(min_length=1)] = (10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5)
     """Inverse strengths of the L2 penalty on the mean loss, for features whose variances sum to 1."""
 
 
 class ViewSettings(Section):
-    """The default encoder, which joins three views of a photograph. With `--encoder`, none of this is used."""
+    """The default encoder, which joins the views of a photograph as `pretrain` does. `--encoder` replaces it."""
 
     encoder: str = "dinov2-small"
-    """The ViT that reads the whole photograph and the optic disc."""
+    """The ViT that reads the views."""
     disc: bool = True
-    """Offer a close view of the optic disc."""
+    """Read a close view of the optic disc."""
     lesions: bool | str = True
-    """Offer the lesion network: `true` trains one on the data, and a folder from `retlab lesions` is used as it is."""
+    """Join the lesion network: `true` trains one on the data, and a folder from `retlab lesions` is used as it is."""
     network: NetworkSettings = NetworkSettings()
 
 
@@ -84,8 +85,8 @@ class StudyReportSettings(Section):
     """Columns by which to break the results down. Unset, the eye and those kept with `prepare --keep`."""
     errors: Annotated[int, Field(ge=0)] = 6
     """Photographs shown of each kind of error. With none, the report shows no photograph or file name."""
-    draws: Annotated[int, Field(ge=100)] = 2000
-    """Bootstrap draws."""
+    draws: Annotated[int, Field(ge=100)] = USUAL_DRAWS
+    """Bootstrap draws. Left as it is, a column of many subgroups gets as many more as its test needs."""
 
 
 class StudyTracking(Section):

@@ -15,6 +15,7 @@ from retlab.data.quality import QUALITY_COLUMNS, measure_quality
 from retlab.models.model import Model
 from retlab.models.photographs import Asked
 from retlab.stats.bootstrap import Floats
+from retlab.stats.calibration import lowest_positive_risk
 
 LEADING, TRAILING = ("path", "prediction"), ("distance", "unfamiliar", "problem", "heatmaps", "model")
 
@@ -29,7 +30,7 @@ class Prediction:
 
 
 def columns_of(model: Model) -> list[str]:
-    return [*LEADING, *_class_columns(model), *TRAILING, *quality_columns(model)]
+    return [*LEADING, *_class_columns(model), *TRAILING, *quality_columns(model), *_thresholds(model)]
 
 
 def quality_columns(model: Model) -> list[str]:
@@ -48,14 +49,15 @@ def predict_batch(model: Model, asked: Sequence[Asked], dtype: torch.dtype) -> l
         return found
     features = encoder.embed_pixels(np.stack([encoder.preprocessing.pixels(image) for _, image in readable]), dtype)
     features = encoder.project(features) if model.projected else features
+    thresholds = _thresholds(model)
     results = zip(readable, model.head.logits(features), model.familiarity.distance(features), strict=True)
     for (one, image), logits, distance in results:
-        one.logits, chances = logits, model.probabilities(logits[None])[0].round(6).tolist()
+        one.logits, chances = logits, _rounded(model.probabilities(logits[None])[0], thresholds)
         if model.task.kind == "regression":
             one.row["prediction"] = chances[0]
         else:
             one.row["prediction"] = "; ".join(model.task.classes[index] for index in model.called(logits))
-            one.row |= dict(zip(_class_columns(model), chances, strict=True))
+            one.row |= dict(zip(_class_columns(model), chances, strict=True)) | thresholds
         one.row |= {"distance": round(float(distance), 3), "unfamiliar": not distance <= 1}
         one.row |= dict(zip(quality_columns(model), measure_quality(image).cells().values(), strict=True))
     return found
@@ -63,3 +65,19 @@ def predict_batch(model: Model, asked: Sequence[Asked], dtype: torch.dtype) -> l
 
 def _class_columns(model: Model) -> list[str]:
     return [f"class {name}" if name in LEADING + TRAILING else name for name in model.task.classes]
+
+
+def _thresholds(model: Model) -> dict[str, float]:
+    """By column, the risk from which a photograph is called positive. Other kinds of task have none."""
+    if model.task.kind not in ("binary", "multilabel"):
+        return {}
+    names = ["threshold"] if model.task.kind == "binary" else [f"threshold {label}" for label in model.task.classes]
+    names = [f"retlab {name}" if name in model.task.classes else name for name in names]
+    risks = lowest_positive_risk(model.thresholds / model.about["temperature"])
+    return dict(zip(names, np.broadcast_to(risks, len(names)).tolist(), strict=True))
+
+
+def _rounded(chances: Floats, thresholds: dict[str, float]) -> list[float]:
+    """To six places, unless that could carry one across a threshold."""
+    is_close = (np.abs(chances[:, None] - list(thresholds.values())) < 1e-6).any(1)
+    return list(np.where(is_close, chances, chances.round(6)).tolist())

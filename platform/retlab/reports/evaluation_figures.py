@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -95,7 +96,7 @@ class Figures:
         return self.drawing.uri
 
     def confusion(self, task: Task, fits: Fits) -> str:
-        classes, names = range(len(task.classes)), [name[:18] for name in task.classes]
+        classes, names = range(len(task.classes)), [textwrap.fill(name, 24) for name in task.classes]
         with self.drawing(len(fits)) as axes:
             for axis, (name, own) in zip(axes, fits.items(), strict=True):
                 each = (confusion_matrix(fit.truth[:, 0], fit.called(), labels=list(classes)) for fit in own)

@@ -12,8 +12,15 @@ from retlab.evaluation.comparison import METRIC_TITLES
 from retlab.evaluation.photographs import Features
 from retlab.evaluation.plan import Cell
 from retlab.evaluation.results import Results
-from retlab.evaluation.scoring import CALIBRATED, CHANGED_BY_TEMPERATURE, Interval, predictions_by_fit, times_scored
-from retlab.reports.evaluation_figures import Figures
+from retlab.evaluation.scoring import (
+    CALIBRATED,
+    CHANGED_BY_TEMPERATURE,
+    SUBGROUP_DRAWS,
+    Interval,
+    predictions_by_fit,
+    times_scored,
+)
+from retlab.reports.evaluation_figures import MIN_PER_BIN, Figures
 from retlab.reports.evaluation_summary import broadest, leaderboard_table, subject, with_interval
 from retlab.reports.pages import render
 from retlab.reports.robustness_figures import abstention_figure, shift_figure
@@ -40,9 +47,18 @@ def evaluation_report(
         least_cases=LEAST_CASES,
         other_budgets=[(results.labels_used(group), results.verdicts[group]) for group in broadest(results)[1:]],
         leaderboard=leaderboard_table(summary["leaderboard"], with_intervals=True),
+        weights=[["Task", "Weight"], *_unequal_weights(results)],
+        subgroup_draws=min(SUBGROUP_DRAWS, results.plan.settings.report.draws),
         ranks=[["Labels", "Encoder", "Mean rank", "Tasks"], *_ranks(results)],
         sections=[_Section(results, cells, figures).describe(features) for cells in by_subject.values()],
     )
+
+
+def _unequal_weights(results: Results) -> Table:
+    """Of the tasks in a mean. Empty if all count alike."""
+    members = (pair for weights in results.weights.values() for pair in weights.items())
+    by_task = {subject(cell, results.plan.datasets): f"{weight:.3g}" for cell, weight in members}
+    return [list(pair) for pair in by_task.items()] if len(set(by_task.values())) > 1 else []
 
 
 def _ranks(results: Results) -> Iterator[list[str]]:
@@ -161,21 +177,24 @@ class _Section:
         if self.task.kind == "regression":
             found = [("Predictions against the truth", self.figures.regression(fits))]
         else:
-            found = [("Curves", self.figures.curves(self.task, fits))]
+            found = [
+                (
+                    f"Curves; reliability leaves out bins of fewer than {MIN_PER_BIN} photographs",
+                    self.figures.curves(self.task, fits),
+                )
+            ]
         if self.task.kind not in ("regression", "multilabel"):
             caption = "Confusion" + " at the model's threshold" * (self.task.kind == "binary")
             caption += ", as a mean over fits" * (times_scored(fits[self.first.encoder]) > 1)
             found.append((caption, self.figures.confusion(self.task, fits)))
         targets, rows = self.cohort.targets_in(dataset), self.results.plan.rows(dataset)
-        rows = np.random.default_rng(0).permutation(rows[~np.isnan(targets[rows]).all(1)])[:MAX_PLOTTED_PHOTOGRAPHS]
+        labelled = rows[~np.isnan(targets[rows]).all(1)]
+        rows = np.random.default_rng(0).permutation(labelled)[:MAX_PLOTTED_PHOTOGRAPHS]
         if len(rows) > 2:
             shown = {name: features[name][dataset][rows] for name in self.main}
-            found.append(
-                (
-                    "Principal components of the frozen features",
-                    self.figures.components(self.task, shown, targets[rows]),
-                )
-            )
+            caption = "Principal components of the frozen features"
+            caption += f", for {len(rows)} of {len(labelled)} photographs" * (len(rows) < len(labelled))
+            found.append((caption, self.figures.components(self.task, shown, targets[rows])))
         return found
 
     def _comparisons(self) -> Table:

@@ -110,4 +110,4 @@ def _agreement(axis: Any, outcome: Outcome, figures: Figures) -> None:
 
 def _short(text: str) -> str:
     plain = "".join(character for character in " ".join(text.split()) if character.isprintable())
-    return plain if len(plain) <= 36 else f"{plain[:35]}…"
+    return plain if len(plain) <= 36 else f"{plain[:22]}…{plain[-13:]}"  # long names often differ only at the end

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import Counter
@@ -12,13 +13,15 @@ import numpy as np
 from scipy.special import expit
 
 from retlab.data.corpus import Corpus
+from retlab.evaluation.subgroups import SMALLEST_CELL, is_free_text
 from retlab.reports import study_text as text
+from retlab.reports.cohort_table import cohort_table
 from retlab.reports.figures import Drawing
 from retlab.reports.model_card import as_text
 from retlab.reports.pages import render, thumbnail
 from retlab.reports.study_figures import TITLES, curves, flow_chart, forest_plot
 from retlab.reports.study_methods import LEFT_TO_AUTHORS, methods, tripod_items
-from retlab.reports.study_tables import cohort_table, difference_rows, flow
+from retlab.reports.study_tables import difference_rows, flow
 from retlab.stats.metrics import is_one_of_many
 from retlab.study.assessment import Assessment, Breakdown
 from retlab.study.cohorts import Answered
@@ -33,8 +36,8 @@ SHARES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PP
 NAMES = TITLES | SHARES | {"auprc": "AUPRC", "macro_f1": "Macro F1"}
 
 
-def study_report(findings: Findings) -> tuple[str, dict[str, bytes]]:
-    """The page, and each figure by its file's name."""
+def study_report(findings: Findings) -> tuple[str, str, dict[str, bytes]]:
+    """The page, the same without photographs and file names, and each figure by its file's name."""
     files: dict[str, bytes] = {}
 
     def kept(drawing: Drawing, *names: str) -> str:
@@ -48,6 +51,8 @@ def study_report(findings: Findings) -> tuple[str, dict[str, bytes]]:
         return {
             "name": outcome.name,
             "held": list(text.held_of(findings, assessment, outcome.name)),
+            "drawn": drawn,
+            "called": text.how_called(findings, assessment, outcome),
             "results": _by_level(findings, assessment.results[outcome.name]),
             "curves": [kept(one, *names, key) for key, one in (curves(assessment, outcome) if drawn else {}).items()],
             "subgroups": _subgroups(parts),
@@ -79,7 +84,8 @@ def study_report(findings: Findings) -> tuple[str, dict[str, bytes]]:
         [row["features"], f"{row['c']:g}", f"{row['score']:.3f}", "chosen" * row["chosen"]] for row in findings.choices
     ]
     score = "Mean squared error" if findings.task.kind == "regression" else "AUROC"
-    page = render(
+    page = functools.partial(
+        render,
         "study.html",
         title=f"{'A model' if findings.development else 'A test of the model'} for {findings.task.name}",
         does=text.what_it_does(findings),
@@ -90,9 +96,11 @@ def study_report(findings: Findings) -> tuple[str, dict[str, bytes]]:
         methods=" ".join(methods(findings).values()),
         tripod=tripod_items(findings),
         left_to_authors=LEFT_TO_AUTHORS,
-        shows_photographs=bool(findings.settings.report.errors),
+        drawn_outcomes=DRAWN_OUTCOMES,
+        smallest_cell=SMALLEST_CELL,
+        free_text=_free_text(findings),
     )
-    return page, files
+    return page(shows_photographs=bool(findings.settings.report.errors)), page(shows_photographs=False), files
 
 
 def study_card(findings: Findings) -> str:
@@ -108,6 +116,16 @@ def study_card(findings: Findings) -> str:
         "To use it: `retlab predict THIS_FOLDER PHOTOS --out predictions.csv`",
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def _free_text(findings: Findings) -> list[str]:
+    """The kept columns that the report passes over."""
+    datasets, asked = (
+        [assessment.cohort.dataset for assessment in findings.assessments],
+        findings.settings.report.subgroups,
+    )
+    columns = {column for dataset in datasets for column in dataset.label_columns if is_free_text(dataset, column)}
+    return sorted(columns - {*findings.task.columns, *(asked or ())})
 
 
 def _share(figure: Figure) -> str:

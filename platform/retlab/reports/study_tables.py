@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,8 +11,10 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import roc_curve
 
-from retlab.evaluation.cautions import MAX_SUBGROUPS
-from retlab.study.cohorts import CROSS_VALIDATION, EXTERNAL, TEST, Answered, describing_columns
+from retlab.data.tasks import Kind
+from retlab.reports.cohort_table import cohort_table
+from retlab.stats.calibration import lowest_positive_risk
+from retlab.study.cohorts import CROSS_VALIDATION, EXTERNAL, TEST, Answered
 from retlab.study.findings import Findings
 from retlab.study.outcomes import Outcome
 from retlab.study.performance import DECISION_RISKS, net_benefit, risk_groups
@@ -38,7 +40,8 @@ def all_tables(findings: Findings) -> dict[str, list[Row]]:
                 for level, (size, figures) in levels.items()
                 for metric, figure in figures.items()
             ],
-            "predictions.csv": list(_predictions(cohort)),
+            "predictions.csv": list(_predictions(cohort, findings.settings.report.subgroups)),
+            "tables/thresholds.csv": [row for outcome in outcomes for row in _calls(outcome)],
             "tables/flow.csv": [{"step": step, "photographs": count} for step, count in flow(findings, cohort)],
             "tables/subgroups.csv": [
                 {"outcome": part.outcome, "column": part.column, "group": group, "photographs": size, "metric": metric}
@@ -71,29 +74,21 @@ def flow(findings: Findings, cohort: Answered) -> list[tuple[str, int]]:
     """The files that were found, those left out for each reason, and what became of the rest."""
     unreadable = cohort.dataset.record.details["problems"].get("unreadable", 0)
     labelled = int(np.sum(~np.isnan(cohort.targets).all(1)))
-    used = {"Tested": len(cohort.rows)}
-    if findings.development and cohort.role == TEST:
-        used = {"Development": len(findings.development.rows)} | used
-    elif cohort.role == CROSS_VALIDATION:
+    developed = findings.development.rows if findings.development and cohort.role != EXTERNAL else cohort.rows[:0]
+    if cohort.role == EXTERNAL:
+        used = {"Tested": len(cohort.rows)}
+    elif np.array_equal(developed, cohort.rows):
         used = {"Developed on and cross-validated": len(cohort.rows)}
-    overlap = "patient or copy " + ("used in development" if cohort.role == EXTERNAL else "among those tested")
+    else:
+        used = {"Development": len(developed), "Tested" if cohort.role == TEST else "Cross-validated": len(cohort.rows)}
+    overlap = "patient or copy " + ("seen in training" if cohort.role == EXTERNAL else "in both training and test")
     return [
         ("Found", len(cohort.targets) + unreadable),
         ("Left out: unreadable", unreadable),
         ("Left out: no label", len(cohort.targets) - labelled),
-        (f"Left out: {overlap}", labelled - sum(used.values())),
+        (f"Left out: {overlap}", labelled - len(np.union1d(developed, cohort.rows))),
         *used.items(),
     ]
-
-
-def cohort_table(findings: Findings) -> list[list[str]]:
-    """A column for each cohort. Everything but the patients counts photographs."""
-    cohorts = [one.cohort for one in findings.assessments]
-    if findings.development and cohorts[0].role != CROSS_VALIDATION:
-        cohorts.insert(0, findings.development)
-    columns = [dict(_characteristics(cohort, findings)) for cohort in cohorts]
-    names = dict.fromkeys(name for column in columns for name in column)
-    return [["", *(one.title for one in cohorts)], *([name, *(one.get(name, "") for one in columns)] for name in names)]
 
 
 def roc_points(outcome: Outcome) -> list[Row]:
@@ -114,42 +109,41 @@ def difference_rows(findings: Findings, cohort: Answered) -> list[Row]:
     ]
 
 
-def _characteristics(cohort: Answered, findings: Findings) -> Iterator[tuple[str, str]]:
-    total, task, truth = len(cohort.rows), cohort.task, cohort.targets[cohort.rows]
-
-    def share(count: Any) -> str:
-        return f"{count} ({100 * count / total:.1f}%)"
-
-    def spread(values: Any) -> str:
-        return "{1:.4g} ({0:.4g} to {2:.4g})".format(*np.quantile(values, [0.25, 0.5, 0.75]))
-
-    yield "Photographs", str(total)
-    yield "Patients", str(cohort.headcount.patients or "unknown")
-    if task.kind == "regression":
-        yield f"{task.name}, median (quartiles)", spread(truth)
-    for index, name in enumerate(task.classes):
-        members = truth[:, index] == 1 if task.kind == "multilabel" else truth[:, 0] == index
-        yield f"{task.name}: {name}", share(members.sum())
-    yield "Flagged as ungradable", share(cohort.ungradable.sum())
-    asked = findings.settings.report.subgroups or ()
-    for column in dict.fromkeys([*describing_columns(cohort.dataset, task), *asked]):
-        if column not in cohort.dataset.label_columns:
-            continue
-        values = cohort.dataset.manifest[column].take(cohort.rows).drop_null().to_pylist()
-        if len(set(values)) > MAX_SUBGROUPS and not isinstance(values[0], str):
-            yield f"{column}, median (quartiles)", spread(values)
-        else:
-            yield from ((f"{column}: {key}", share(n)) for key, n in sorted(Counter(values).most_common(MAX_SUBGROUPS)))
-        if len(values) < total:
-            yield f"{column}: unknown", share(total - len(values))
+def _calls(outcome: Outcome) -> Iterator[Row]:
+    """The counts at each threshold that called its photographs. A cross-validation has one for each fold."""
+    if outcome.thresholds is None:
+        return
+    for threshold in np.unique(outcome.thresholds):
+        part = outcome.of(outcome.thresholds == threshold)
+        counts = Counter(zip(part.truth == 1, part.margin > 0, strict=True))
+        yield {
+            "outcome": outcome.name,
+            "threshold": float(lowest_positive_risk(threshold)),
+            "true_positives": counts[True, True],
+            "false_negatives": counts[True, False],
+            "false_positives": counts[False, True],
+            "true_negatives": counts[False, False],
+        }
 
 
-def _predictions(cohort: Answered) -> Iterator[Row]:
-    """A row for each photograph and outcome."""
+def _predictions(cohort: Answered, columns: Sequence[str] | None) -> Iterator[Row]:
+    """A row for each photograph and outcome, with all that the report's figures are computed from."""
     known = cohort.dataset.manifest.select(["path", "patient", "eye"]).to_pylist()
-    quality = dict(zip(cohort.rows.tolist(), cohort.quality, strict=True))
+    groups, more = cohort.subgroups(columns), {}
+    for place, row in enumerate(cohort.rows):
+        more[row] = cohort.quality[place].cells() | {"case": cohort.units[place]}
+        more[row] |= {"distance": cohort.distances[place]} if cohort.distances is not None else {}
+        more[row] |= {f"subgroup {column}": name for (column, name), members in groups.items() if members[row]}
     for outcome in cohort.outcomes:
-        for row, truth, odds, margin in zip(outcome.rows, outcome.truth, outcome.log_odds, outcome.margin, strict=True):
-            answer = {"truth": int(truth), "risk": round(expit(odds), 6), "called_positive": bool(margin > 0)}
-            answer = {"truth": truth, "prediction": round(odds, 6)} if cohort.task.kind == "regression" else answer
-            yield known[row] | {"outcome": outcome.name} | answer | quality[row].cells()
+        for place, row in enumerate(outcome.rows):
+            yield known[row] | {"outcome": outcome.name} | _answer(outcome, place, cohort.task.kind) | more[row]
+
+
+def _answer(outcome: Outcome, place: int, kind: Kind) -> Row:
+    """Unrounded, since rounding could tie two risks, or carry one across its threshold."""
+    truth, log_odds = outcome.truth[place], float(outcome.log_odds[place])
+    if kind == "regression":
+        return {"truth": truth, "prediction": log_odds}
+    threshold = None if outcome.thresholds is None else float(lowest_positive_risk(outcome.thresholds[place]))
+    called = bool(outcome.margin[place] > 0)
+    return {"truth": int(truth), "risk": expit(log_odds), "called_positive": called, "threshold": threshold}

@@ -13,7 +13,7 @@ from retlab.evaluation.cautions import Headcount
 from retlab.study.assessment import Assessment, Figures
 from retlab.study.cohorts import CROSS_VALIDATION, TEST
 from retlab.study.findings import AGREES, FAILED, HELD, UNKNOWN, Findings
-from retlab.study.outcomes import outcome_names
+from retlab.study.outcomes import Outcome, outcome_names
 from retlab.study.performance import Figure
 from retlab.study.profile import differences
 
@@ -53,10 +53,12 @@ def what_it_does(findings: Findings) -> str:
         metric, aim = findings.aim
         goal = f"find {100 * aim:g}% of positive" if metric == "sensitivity" else f"clear {100 * aim:g}% of negative"
         if task.kind == "binary":
-            risk = percent(expit(about["threshold"] / about["temperature"]))
+            risk = _stated_threshold(findings, about["threshold"] / about["temperature"], outcome_names(task)[0])
             text += f" It calls a photograph positive above a risk of {risk}, which was set to {goal} photographs."
         else:
             text += f" Each has its own threshold, which was set to {goal} photographs."
+    elif task.kind in ("binary", "multilabel"):
+        text += " No threshold was set for it, so it calls a photograph positive above a risk of 50%."
     profile = findings.profile
     people = Headcount(*(profile[key] for key in ("photographs", "patients", "without_patient"))) if profile else None
     made_on = people or f"{about['train_labels']} photographs"
@@ -71,7 +73,9 @@ def on_whom(findings: Findings, assessment: Assessment) -> str:
     if cohort.role == CROSS_VALIDATION:
         return (
             f"{cohort.name} has no test split, so the whole procedure was cross-validated on its {who}. "
-            "Each was scored by a model that was chosen, fitted and calibrated without it."
+            "Each was scored by a model that was chosen, fitted and calibrated without it"
+            + ", and called at that model's own threshold" * bool(findings.aim)
+            + "."
         )
     label = f" There, the label is {cohort.label}." * (cohort.label != findings.task.name)
     return f"It was tested unchanged on {cohort.name}: {who}.{label}"
@@ -90,12 +94,40 @@ def how_well(findings: Findings, assessment: Assessment) -> str:
         kappa = f" Quadratic kappa is {number(figures['quadratic_kappa'])}." if kind == "ordinal" else ""
         return f"It gave the right class for {right.sum()} of {len(right)} photographs.{kappa} {ranks}"
     text = f"{ranks} {_operating_point(figures, 'photographs')}"
+    if assessment.cohort.role == CROSS_VALIDATION:
+        text += f" {how_called(findings, assessment, assessment.cohort.outcomes[0])}"
     if figures["ppv"].of:
         text += f" Of the {figures['ppv'].of} that it called positive, {figures['ppv'].count} were."
     patients = next(iter(assessment.results.values())).get("patients")
     if patients and patients[0] < len(assessment.cohort.rows):
         text += f" {_operating_point(patients[1], 'patients')}"
     return text
+
+
+def how_called(findings: Findings, assessment: Assessment, outcome: Outcome) -> str:
+    """The threshold behind an outcome's counts. Empty where the likeliest class is called."""
+    if outcome.thresholds is None:
+        return ""
+    if assessment.cohort.role == CROSS_VALIDATION:
+        low, high = (percent(expit(end)) for end in (outcome.thresholds.min(), outcome.thresholds.max()))
+        return (
+            f"These counts are at the folds' thresholds, from {low} to {high}, and not at the final model's: "
+            "predictions.csv gives each photograph's."
+        )
+    return f"These counts are at a threshold of {_stated_threshold(findings, outcome.thresholds[0], outcome.name)}."
+
+
+def _stated_threshold(findings: Findings, threshold: float, outcome: str) -> str:
+    """As a risk, with as many digits as a reader needs to get the report's counts from predictions.csv."""
+    cohorts = [assessment.cohort for assessment in findings.assessments if assessment.cohort.role != CROSS_VALIDATION]
+    scores = np.array(
+        [odds for cohort in cohorts for own in cohort.outcomes if own.name == outcome for odds in own.log_odds]
+    )
+    for digits in range(1, 16):
+        stated = f"{100 * expit(threshold):.{digits}f}"
+        if 0 < float(stated) < 100 and np.array_equal(expit(scores) > float(stated) / 100, scores > threshold):
+            break
+    return f"{stated}%"
 
 
 def what_held(findings: Findings, assessment: Assessment) -> Iterator[tuple[str, bool]]:
@@ -116,6 +148,14 @@ def what_held(findings: Findings, assessment: Assessment) -> Iterator[tuple[str,
                 grouped[question, verdict].append(outcome)
         for (question, verdict), outcomes in sorted(grouped.items()):
             yield f"{question.capitalize()}, {verdict}: {', '.join(outcomes)}.", verdict in (FAILED, UNKNOWN)
+    if unscored := [outcome.name for outcome in assessment.cohort.outcomes if not len(outcome)]:
+        yield f"Not scored, for lack of labels here or of cases to learn from: {', '.join(unscored)}.", True
+    if in_sample := _set_in_sample(findings):
+        yield (
+            f"Cross-validation couldn't score the few cases of {', '.join(in_sample)}. There the threshold rests "
+            "on photographs that the model was fitted on, so expect it to miss its aim.",
+            True,
+        )
     flagged = assessment.flagged["all"]
     yield (
         f"The results include {flagged.count} flagged as ungradable, of {flagged.of} photographs.",
@@ -146,6 +186,13 @@ def held_of(findings: Findings, assessment: Assessment, outcome: str) -> Iterato
             yield f"{other.capitalize()} {change}, from {percent(before.value)} to {proportion(now)}.", change == "fell"
     if verdicts:
         yield _calibration(verdicts["calibration"], figures), verdicts["calibration"] != HELD
+
+
+def _set_in_sample(findings: Findings) -> list[str]:
+    """The labels whose cases of one side have no out-of-fold score."""
+    if not findings.development or findings.task.kind != "multilabel":
+        return []
+    return [outcome.name for outcome in findings.development.outcomes if len(np.unique(outcome.truth)) == 1]
 
 
 def _operating_point(figures: Figures, who: str) -> str:

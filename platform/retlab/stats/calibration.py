@@ -69,6 +69,11 @@ def fit_vector_scaling(kind: Kind, truth: Floats, logits: Floats) -> tuple[Float
     return np.exp(log_scale) / temperature, bias
 
 
+def lowest_positive_risk(threshold: Floats) -> Floats:
+    """Log-odds above a threshold are called positive. So are the risks from this one up, as tables state it."""
+    return np.asarray(np.nextafter(expit(threshold), 1))
+
+
 def threshold_at_specificity(truth: Floats, scores: Floats, specificity: float) -> float:
     """The lowest threshold that reaches the specificity, calling scores above it positive. NaN with no negatives."""
     negatives = np.sort(scores[truth == 0])

@@ -9,17 +9,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retlab.config.fit import ValidateSettings
+from retlab.config.fit import USUAL_DRAWS, ValidateSettings
 from retlab.evaluation.scoring import FitPredictions, estimate_metrics
-from retlab.stats.bootstrap import Estimate
+from retlab.stats.bootstrap import LEAST_CASES, Estimate
 from retlab.stats.metrics import measure
-from retlab.stats.significance import draws_warning, holm
+from retlab.stats.significance import ALPHA, draws_warning, holm
 from retlab.study.cohorts import Answered
 from retlab.study.outcomes import Outcome
 from retlab.study.performance import Figure, at_prevalence, estimates, operating_point, risk_calibration, share
 
 PHOTOGRAPHS, GRADABLE = "photographs", "gradable photographs"
 OVERALL = ("auroc", "macro_f1", "accuracy", "balanced_accuracy", "kappa", "quadratic_kappa")
+MOST_DRAWS = 20_000  # which suffice for 32 groups
 Figures = dict[str, Figure]
 
 
@@ -32,6 +33,7 @@ class Breakdown:
     groups: dict[str, tuple[int, Figures]]  # each value's photographs and figures
     p_values: dict[str, float]  # by metric: that no two groups differ
     tests: int  # the most pairs of groups that one of them is corrected for
+    draws: int
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,10 @@ def assess(cohort: Answered, settings: ValidateSettings) -> Assessment:
     worst, outcomes = settings.report.patient_score == "worst", [one for one in cohort.outcomes if len(one)]
     results = {
         outcome.name: {
-            level: (len(one), _figures(cohort, one, settings, _estimates(cohort, one, settings)))
+            level: (
+                len(one),
+                _figures(cohort, one, settings, _estimates(cohort, one, settings.report.draws, settings.seed)),
+            )
             for level, one in cohort.levels(outcome, worst).items()
         }
         for outcome in outcomes
@@ -73,12 +78,12 @@ def subgroup_warnings(assessments: Sequence[Assessment], draws: int) -> list[str
     if not parts:
         return []
     widest = max(parts, key=lambda part: part.tests)
-    return draws_warning(widest.tests, draws, f"Divide '{widest.column}' into fewer subgroups")
+    return draws_warning(widest.tests, max(draws, widest.draws), f"Divide '{widest.column}' into fewer subgroups")
 
 
-def _estimates(cohort: Answered, outcome: Outcome, settings: ValidateSettings) -> dict[str, Estimate]:
+def _estimates(cohort: Answered, outcome: Outcome, draws: int, seed: int) -> dict[str, Estimate]:
     units, regression = int(cohort.units.max()) + 1, cohort.task.kind == "regression"
-    return estimates(outcome, units, settings.report.draws, settings.seed, regression)
+    return estimates(outcome, units, draws, seed, regression)
 
 
 def _figures(cohort: Answered, outcome: Outcome, settings: ValidateSettings, drawn: dict[str, Estimate]) -> Figures:
@@ -104,7 +109,7 @@ def _overall(cohort: Answered, settings: ValidateSettings) -> Iterator[tuple[str
             cohort.units,
             settings.report.draws,
             settings.seed,
-            lambda kind, fit, weights: measure(kind, fit.truth, fit.logits, weights),
+            lambda kind, fit, weights: measure(kind, fit.truth, fit.logits, weights, cohort.task.positions),
         )
         yield level, {name: Figure.from_estimate(found[name]) for name in OVERALL if name in found}
 
@@ -116,7 +121,8 @@ def _breakdowns(cohort: Answered, outcome: Outcome, settings: ValidateSettings) 
         parts = {
             value: outcome.of(members[outcome.rows]) for (_, value), members in pairs if members[outcome.rows].any()
         }
-        drawn = {value: _estimates(cohort, part, settings) for value, part in parts.items()}
+        draws = _draws_for(list(parts.values()), settings.report.draws)
+        drawn = {value: _estimates(cohort, part, draws, settings.seed) for value, part in parts.items()}
         p_values, most = {}, 0
         for metric in compared:
             tests = holm([(a[metric] - b[metric]).p_value() for a, b in itertools.combinations(drawn.values(), 2)])
@@ -124,7 +130,16 @@ def _breakdowns(cohort: Answered, outcome: Outcome, settings: ValidateSettings) 
             p_values[metric], most = float(min(defined, default=math.nan)), max(most, len(defined))
         groups = {value: (len(part), _figures(cohort, part, settings, drawn[value])) for value, part in parts.items()}
         if len(groups) > 1:
-            yield Breakdown(outcome.name, column, groups, p_values, most)
+            yield Breakdown(outcome.name, column, groups, p_values, most, draws)
+
+
+def _draws_for(groups: Sequence[Outcome], asked: int) -> int:
+    """No p-value is below 2 / draws, and Holm's correction multiplies it by the number of pairs."""
+    if asked != USUAL_DRAWS:
+        return asked
+    testable = sum(len(np.unique(group.units)) >= LEAST_CASES for group in groups)
+    needed = round(2 * math.comb(testable, 2) / ALPHA)
+    return int(np.clip(2 * needed, asked, MOST_DRAWS))
 
 
 def _flagged(cohort: Answered) -> Figures:

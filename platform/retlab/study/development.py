@@ -12,7 +12,7 @@ from retlab.config.fit import FitSettings
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Kind, Task
 from retlab.evaluation.probe import Features, Head, merit, penalty_path
-from retlab.evaluation.splits import partition
+from retlab.evaluation.splits import CannotSplit, partition
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many
 from retlab.study.recalibration import fit_recalibration, threshold_at
@@ -53,6 +53,8 @@ def develop(
     kind, outputs, grid = task.kind, output_count(task), sorted(settings.choose.c_grid)
     parts = min(settings.choose.folds, max(2, len(np.unique(units))))
     folds = partition(kind, targets, units, np.arange(len(targets)), parts, settings.seed)
+    if kind == "binary":
+        _require_both_classes(task, targets, folds)
     trials: list[Trial] = []
     for features, shares in candidates:
         reduction, inputs = _reduce(features, shares, settings.seed)
@@ -71,14 +73,26 @@ def develop(
     weight, bias = _path(kind, outputs, chosen_inputs, targets, [one for one in grid if one <= c])[-1]
     slope, intercept = fit_recalibration(kind, targets, out_of_fold)
     calibrated = out_of_fold * slope + intercept
-    labels = zip(targets.T, calibrated.T, strict=True) if kind in ("binary", "multilabel") else ()
-    thresholds = np.array([threshold_at(truth, scores, settings.threshold.aim) for truth, scores in labels])
     head = Head(mean, std, basis @ weight * slope, bias * slope + intercept, c)
+    # A fold that holds out all of a rare label's cases can't score them. For the threshold, the final model does.
+    in_sample = (chosen_inputs @ weight + bias) * slope + intercept
+    scored = np.where(np.isnan(calibrated), in_sample, calibrated)
+    labels = zip(targets.T, scored.T, strict=True) if kind in ("binary", "multilabel") else ()
+    thresholds = np.array([threshold_at(truth, scores, settings.threshold.aim) for truth, scores in labels])
     return Developed(chosen, head, thresholds, trials, folds, calibrated)
 
 
 def output_count(task: Task) -> int:
     return len(task.classes) if is_one_of_many(task.kind) or task.kind == "multilabel" else 1
+
+
+def _require_both_classes(task: Task, targets: Floats, folds: list[tuple[Indices, Indices]]) -> None:
+    for index, name in enumerate(task.classes):
+        if any(index not in targets[fitted] for fitted, _ in folds):
+            raise CannotSplit(
+                f"it has too few cases of the class '{name}'. Its calibration and threshold come from "
+                "cross-validation, in which one fold's model would have none to learn from"
+            )
 
 
 def _reduce(features: Features, shares: Floats, seed: int) -> tuple[tuple[Floats, Floats, Floats], Floats]:

@@ -32,6 +32,7 @@ class Outcome:
     units: Indices  # each one's independent case
     rows: Indices  # of the manifest; for an eye or a patient, one of its photographs
     overlap: float = 0  # in cross-validation, the share of the other folds that a fold's model was fitted on
+    thresholds: Floats | None = None  # on the log-odds, for photographs that are called by one
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -75,14 +76,20 @@ def as_outcomes(
     """`logits` are calibrated, and `thresholds` broadcast against them. Unknown labels are left out of each."""
     found = []
     for index, name in enumerate(outcome_names(task)):
+        own_thresholds = None
         if is_one_of_many(task.kind):
             classes = np.arange(len(task.classes))
             inside = classes > index if task.kind == "ordinal" else classes == index
             label = inside[truth[:, 0].astype(np.int64)].astype(float)
             odds = (logsumexp(logits[:, inside], axis=1) - logsumexp(logits[:, ~inside], axis=1)).clip(-SURE, SURE)
             margin = (logits[:, inside].max(1) - logits[:, ~inside].max(1)).clip(-SURE, SURE)
+        elif task.kind == "regression":
+            label, odds, margin = truth[:, 0], logits[:, 0], logits[:, 0]
         else:
             label, odds = truth[:, index], logits[:, index]
-            margin = odds if task.kind == "regression" else (logits - thresholds)[:, index]
-        found.append(Outcome(name, label, odds, margin, units, rows, overlap).of(~np.isnan(label + odds)))
+            own_thresholds = np.broadcast_to(thresholds, logits.shape)[:, index]
+            margin = odds - own_thresholds
+        found.append(
+            Outcome(name, label, odds, margin, units, rows, overlap, own_thresholds).of(~np.isnan(label + odds))
+        )
     return found

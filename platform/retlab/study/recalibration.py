@@ -37,7 +37,7 @@ def fit_recalibration(kind: Kind, truth: Floats, logits: Floats) -> tuple[Floats
 def threshold_at(truth: Floats, scores: Floats, aim: Aim) -> float:
     """Scores above it are called positive. It lies midway to the next score, and reaches the aim with least to spare.
 
-    Zero, which is even odds, for a label that lacks the side that the aim is about.
+    Zero for a label that lacks the side that the aim is about. The model gives such a label no score at all.
     """
     sign, side = (1, 0) if aim[0] == "specificity" else (-1, 1)
     known = ~np.isnan(truth + scores)

@@ -38,7 +38,7 @@ from retlab.workflows.features import features_of
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.quality import quality_of
 
-MODEL, REPORT, DEVELOPED_ON = "model", "report.html", "photographs.parquet"
+MODEL, REPORT = "model", "report.html"
 
 
 @dataclass(frozen=True)
@@ -115,12 +115,16 @@ def as_plan(task: Task, cohorts: list[NewCohort], own: tuple[NewCohort, Splits] 
     return Plan({one.name: one.dataset for one in (first, *cohorts) if one}, EvaluateSettings(), [cohort])
 
 
-def publish(job: Job, findings: Findings, model: Location) -> Summary:
-    """Writes the report with its tables and figures, and logs them."""
+def publish(job: Job, findings: Findings, model: Location, pretraining: Location | None = None) -> Summary:
+    """Writes the report with its tables and figures, and logs what names no photograph or patient.
+
+    `pretraining` is the run that made the model's encoder.
+    """
     folder, settings = job.folder, findings.settings
     for warning in findings.warnings:
         warn(warning)
-    tables, (page, figures) = all_tables(findings), study_report(findings)
+    tables = all_tables(findings)
+    page, without_photographs, figures = study_report(findings)
     for name, rows in tables.items():
         write_rows(folder / name, rows)
     for name, content in figures.items():
@@ -129,14 +133,14 @@ def publish(job: Job, findings: Findings, model: Location) -> Summary:
     (folder / "methods.txt").write_text(" ".join(methods(findings).values()) + "\n")
     (folder / REPORT).write_text(page)
     synthetic = all(one.cohort.dataset.synthetic for one in findings.assessments)
-    pictures = not settings.report.errors or tracking.takes_pictures(settings.tracking.pictures, synthetic)
-    shared = [*(name for name in tables if name != "predictions.csv"), *figures, *[REPORT] * pictures]
+    shared = {name: (folder / name).read_bytes() for name in (*tables, *figures) if name != "predictions.csv"}
+    shared[REPORT] = (page if settings.tracking.pictures else without_photographs).encode()
     return {
         "model": str(model),
         "answer": "\n".join(summary_lines(findings)),
         "cohorts": without_nan(_main_figures(findings, one) for one in findings.assessments),
         "warnings": findings.warnings,
-        "mlflow_run_id": _track(job, findings, model, shared, synthetic),
+        "mlflow_run_id": _track(job, findings, model, shared, synthetic, pretraining),
     }
 
 
@@ -155,11 +159,19 @@ def _metrics(findings: Findings, assessment: Assessment) -> dict[str, float]:
     return found | {"ungradable_share": assessment.flagged["all"].value}
 
 
-def _track(job: Job, findings: Findings, model: Location, files: list[str], synthetic: bool) -> str:
+def _track(
+    job: Job,
+    findings: Findings,
+    model: Location,
+    files: dict[str, bytes],
+    synthetic: bool,
+    pretraining: Location | None,
+) -> str:
     """`fit`'s own run has its internal results. Each external cohort is a child run, so that none is averaged in."""
     about, settings, kind = findings.about, findings.settings, job.record.kind
     encoder = about["choice"]["name"] if "choice" in about else about["encoder"]["name"]
     shown = {"encoder": encoder, "task": findings.task.name, "protocol": kind, "trained_on": about["dataset"]}
+    shown |= tracking.encoder_parameters(pretraining)
     tags, first = tracking.job_tags(kind, job.folder, synthetic), findings.assessments[0]
     own = [first] if findings.development or len(findings.assessments) == 1 else []
     parameters = flatten(settings.model_dump(mode="json")) | shown | {"dataset": first.cohort.name * bool(own)}
@@ -177,8 +189,8 @@ def _track(job: Job, findings: Findings, model: Location, files: list[str], synt
             child = shown | {"dataset": one.cohort.name}, tags | {"mlflow.parentRunId": run.id}
             with job.tracker.run(name(one), *child, earlier.get(name(one))) as logged:
                 logged.log_metrics(defined(one))
-        for file in files:
-            run.log_file(file, (job.folder / file).read_bytes())
+        for file, content in files.items():
+            run.log_file(file, content)
         for entry in model.files() if findings.development and settings.tracking.model else ():
             run.log_file(f"{MODEL}/{entry.path}", (model / entry.path).read_bytes())
     return run.id

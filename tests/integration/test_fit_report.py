@@ -1,0 +1,78 @@
+"""A cross-validated `fit` with an external cohort: its files give its figures, and MLflow gets nobody's name."""
+
+import re
+from pathlib import Path
+
+import mlflow
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+
+import retlab
+from support.models import tiny_vit
+
+QUICK = {"report.draws": 100, "choose.c_grid": [100], "choose.folds": 3}
+
+
+@pytest.fixture(scope="module")
+def study(clinic, elsewhere, tmp_path_factory):
+    out = tmp_path_factory.mktemp("report") / "study"
+    overrides = QUICK | {"separate_patient_ids": True}
+    return retlab.fit(elsewhere, "finding", out, encoder=tiny_vit(), external=clinic, overrides=overrides)
+
+
+def logged_files(result, folder):
+    downloaded = mlflow.artifacts.download_artifacts(run_id=result.mlflow_run_id, dst_path=str(folder))
+    return {file.name: file.read_bytes() for file in Path(downloaded).rglob("*") if file.is_file()}
+
+
+def test_the_predictions_give_the_calls_the_counts_and_the_subgroups(study):
+    predictions, thresholds, groups = (
+        pd.read_csv(Path(study.out) / f"{name}.csv")
+        for name in ("predictions", "tables/thresholds", "tables/subgroups")
+    )
+    assert list(predictions.risk >= predictions.threshold) == list(predictions.called_positive)
+    found = (
+        predictions.assign(found=predictions.truth & predictions.called_positive).groupby(["role", "threshold"]).found
+    )
+    assert list(found.sum()) == list(thresholds.true_positives)
+    assert list(thresholds.role) == ["cross-validation"] * 3 + ["external"]
+    assert "at the folds' thresholds" in study.answer
+
+    external = predictions[predictions.role == "external"]
+    stated = float(re.search(r"above a risk of ([\d.]+)%", study.answer)[1]) / 100
+    assert list(external.risk > stated) == list(external.called_positive)
+    aurocs = [roc_auc_score(site.truth, site.risk) for _, site in external.groupby("subgroup site")]
+    assert list(groups.query("role == 'external' and metric == 'auroc'").value) == pytest.approx(aurocs)
+
+
+def test_predict_gives_the_threshold_of_its_calls(study, elsewhere, tmp_path):
+    rows = pd.read_csv(retlab.predict(study.model, elsewhere, tmp_path / "risks.csv").out)
+    assert list(rows.spotted >= rows.threshold) == list(rows.prediction == "spotted")
+    assert rows.threshold[0] == pytest.approx(pd.read_csv(Path(study.out) / "tables/thresholds.csv").threshold[3])
+
+
+def test_each_item_of_tripod_on_analysis_and_results_is_answered(study):
+    page = (Path(study.out) / "report.html").read_text()
+    cells = re.findall(r'<tr><td class="text">(\d[\da-g, ]*)</td>', page.partition("<h2>TRIPOD+AI")[2])
+    wanted = {"11", *(f"12{letter}" for letter in "abcdefg"), "13", "14", "15", "16", "21", "22", "23a", "23b", "24"}
+    assert wanted <= set(", ".join(cells).split(", "))
+    assert "AUROC for spotted by site runs from" in page
+
+
+def test_mlflow_gets_photographs_and_their_names_only_on_request(study, clinic, tmp_path):
+    assert "SECRET" in (Path(study.out) / "report.html").read_text()
+    logged = logged_files(study, tmp_path / "unasked")
+    assert {"report.html", "results.csv", "head.safetensors"} <= logged.keys()
+    assert not {"predictions.csv", "photographs.parquet"} & logged.keys()
+    assert not [name for name, content in logged.items() if b"SECRET" in content or b"image/jpeg" in content]
+
+    asked = {"report.draws": 100, "separate_patient_ids": True, "tracking.pictures": True}
+    checked = retlab.validate(study.model, clinic, tmp_path / "checked", overrides=asked)
+    assert b"SECRET" in logged_files(checked, tmp_path / "asked")["report.html"]
+
+
+def test_attentive_refuses_to_score_a_part_of_joined_views(clinic, tmp_path):
+    run = Path(__file__).parents[1] / "samples/format-1-views/textured-run"
+    with pytest.raises(retlab.UserError, match=r"joins several views.*readout=cls"):
+        retlab.evaluate(run, clinic, tmp_path / "results", protocol="attentive")
