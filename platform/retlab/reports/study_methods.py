@@ -154,14 +154,14 @@ def _development(about: Mapping[str, Any], kind: Any) -> dict[str, str]:
         )
     chosen = f"features (one of {choice['candidates']} sets) and the penalty were"
     chosen = chosen if choice["candidates"] > 1 else "penalty was"
-    regression = "ridge" if kind == "regression" else "L2-penalised logistic"
+    regression = "a ridge" if kind == "regression" else "an L2-penalised logistic"
     scaling = "one temperature and an intercept for each class" if is_one_of_many(kind) else "Platt scaling"
     return {
         "features": features,
         "scaling": f"{standardised}, after each view's features were given a fixed share of the variance."
         if choice["disc"] or choice["lesions"] or choice.get("textures")
         else f"{standardised}.",
-        "classifier": f"The model is a {regression} regression on the features' principal components. "
+        "classifier": f"The model is {regression} regression on the features' principal components. "
         f"The {chosen} chosen by {choice['folds']}-fold cross-validation "
         "inside the development data, which never divided a patient or copies of a photograph. The model was then "
         "refitted on all the development data.",

@@ -94,13 +94,13 @@ def how_well(findings: Findings, assessment: Assessment) -> str:
         kappa = f" Quadratic kappa is {number(figures['quadratic_kappa'])}." if kind == "ordinal" else ""
         return f"It gave the right class for {right.sum()} of {len(right)} photographs.{kappa} {ranks}"
     text = f"{ranks} {_operating_point(figures, 'photographs')}"
-    if assessment.cohort.role == CROSS_VALIDATION:
-        text += f" {how_called(findings, assessment, assessment.cohort.outcomes[0])}"
     if figures["ppv"].of:
         text += f" Of the {figures['ppv'].of} that it called positive, {figures['ppv'].count} were."
     patients = next(iter(assessment.results.values())).get("patients")
     if patients and patients[0] < len(assessment.cohort.rows):
         text += f" {_operating_point(patients[1], 'patients')}"
+    if assessment.cohort.role == CROSS_VALIDATION:
+        text += f" {how_called(findings, assessment, assessment.cohort.outcomes[0])}"
     return text
 
 
