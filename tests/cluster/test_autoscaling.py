@@ -99,6 +99,19 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(site, recovered):
     assert weights("recovered") == weights("undisturbed")
 
 
+def test_with_no_recipe_retmae_trains_on_two_gpus_and_nothing_on_the_head(site, recovered):
+    tiny = ["model.encoder=timm:vit_tiny_patch16_224", "model.pretrained=false", "model.image_size=32"]
+    tiny += ["model.encoder_args={patch_size: 8, embed_dim: 32, depth: 6, num_heads: 2}", "views.lesion_width=2"]
+    short = ["train.epochs=1", "views.lesion_steps=2", "views.features=32"]
+    settings = [f"--set={setting}" for setting in (*tiny, *short)]
+    said = site.submit("pretrain", "--data", DATA, "--out", f"{BUCKET}/default", *settings).output()
+    summary = Location.of(f"{BUCKET}/default/summary.json").read_json()
+    assert (summary["gpus"], summary["workers"], summary["joined_views"]) == (2, 2, True)
+    assert summary["last_metrics"].keys() >= {"loss/reconstruction", "mi/hmi", "loss/lesions", "loss/start_views"}
+    for part in ("Training the lesion network", "Learning the textures' directions", "Embedding", "Mixing the views"):
+        assert re.search(rf"{part}.* on .* GPUs? reserved", said), part
+
+
 def test_gpus_that_never_come_end_the_job_with_the_numbers(site, prepared):
     with site.gpus_taken():
         said = pretrain(site, "never", AS_MANY_AS_CAN_COME, "cluster.wait_seconds=3").output(succeeds=False)

@@ -41,7 +41,7 @@ def test_it_finds_each_kind_in_photographs_that_it_never_saw(network):
         rise = (spotted - clear)[:, 2:4].mean(0)  # of each kind's three highest cells
         assert rise[place] > max(1, rise[1 - place])
     assert Image.open(Path(network.out, "lesions.png")).width == 4 * SHEET_CELL
-    assert encoder.origin.photographs.is_file()  # by which an evaluation warns of leaks
+    assert len(encoder.provenance.photographs) == network.photographs
 
 
 def test_a_process_that_has_trained_nothing_can_load_it(network):

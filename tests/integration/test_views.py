@@ -1,4 +1,5 @@
 import csv
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -13,34 +14,44 @@ from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
 from retlab.data.selection import select_for_pretraining
 from retlab.data.synthetic import synthetic_eye
+from retlab.encoders.adapting import vit_alone
 from retlab.models.heatmaps import heat_maps
 from retlab.models.model import load_model
 from retlab.pretraining.start import starting_encoder
 from retlab.runtime.cluster import Cluster
 from retlab.storage import Location
 from retlab.workflows.features import features_of
+from support import PROJECT, view_samples
 
-SHORT = {"train": {"steps": 1, "batch_size": 8}, "model.encoder_args": {"patch_size": 32, "embed_dim": 16, "depth": 2}}
+SHORT = {"train": {"steps": 2, "batch_size": 8}, "model.encoder_args": {"patch_size": 32, "embed_dim": 16, "depth": 2}}
+SMALL_VIEWS = {"views": {"lesion_steps": 2, "lesion_width": 2, "features": 24}}
 FLOAT32 = {"train.precision": "float32"}
 
 
 @pytest.fixture(scope="module")
 def run(photographs, dataset, tmp_path_factory):
-    views = {"views": {"lesion_steps": 2, "lesion_width": 2, "features": 24}}
     out = tmp_path_factory.mktemp("views") / "run"
-    return retlab.pretrain("demo-views", dataset, out, eval=dataset, overrides=SHORT | views)
+    return retlab.pretrain("demo-views", dataset, out, eval=dataset, overrides=SHORT | SMALL_VIEWS)
 
 
-def test_the_joined_encoder_is_what_is_judged_and_its_vit_serves_everything_else(run, tmp_path):
+def test_the_joined_encoder_is_what_is_judged_and_its_vit_serves_everything_else(run):
     joined, start = retlab.load_encoder(run.out), retlab.load_encoder(f"{run.out}/start")
     assert (joined.readout, joined.width, start.readout, start.width) == ("joined", 24, "cls", 16)
     assert joined.fingerprint in (Path(run.out) / "evaluation/retlab.json").read_text()
     assert timm.create_model(f"local-dir:{run.encoder}", pretrained=True)(torch.zeros(1, 3, 64, 64)).shape == (1, 16)
-    with pytest.warns(UserWarning, match="its ViT is used alone"):
-        retlab.export(run.out, "timm", tmp_path / "timm")
-    with pytest.warns(UserWarning, match="its ViT is used alone"):
-        again = starting_encoder(load_recipe("demo", {"model.encoder": run.out, "model.encoder_args": {}}))
-    assert retlab.load_encoder(tmp_path / "timm").width == again.width == 16
+    again = starting_encoder(load_recipe("demo", {"model.encoder": run.out, "model.encoder_args": {}}))
+    assert again.fingerprint == retlab.load_encoder(run.out, readout="cls").fingerprint != start.fingerprint
+
+
+def test_the_teacher_is_the_starts_views_and_the_encoder_adds_the_trained_vit_to_them(run):
+    assert run.last_metrics.keys() >= {"loss/reconstruction", "mi/hmi", "loss/lesions", "loss/start_views"}
+    teacher, encoder = retlab.load_encoder(f"{run.out}/views"), retlab.load_encoder(run.out)
+    assert vit_alone(teacher).fingerprint == retlab.load_encoder(f"{run.out}/start").fingerprint
+    assert [*encoder.model.parts] == [*teacher.model.parts, "trained", "trained texture"]
+    images = encoder.normalise(torch.tensor(np.asarray(synthetic_eye(0, 448).image)[None]))
+    with torch.no_grad():
+        ours, teachers = (views.model.changed(mixing=None)(images) for views in (encoder, teacher))
+    assert torch.equal(ours[:, : teachers.shape[1]], teachers)
 
 
 def test_it_is_fine_tuned_and_exported(run, dataset, photographs, tmp_path):
@@ -81,9 +92,17 @@ def test_a_vit_that_is_left_alone_gets_views_whose_cached_features_are_right(dat
     assert cached == pytest.approx(encoder.embed_stored(corpus, np.arange(4), torch.float32), abs=0.02)
 
 
-def test_a_run_that_began_without_views_goes_on_without_them(dataset, tmp_path):
-    (recipe := tmp_path / "joined.yaml").write_text("extends: demo\nviews: {join: true}")
-    before = retlab.pretrain("demo", dataset, tmp_path / "run", overrides=SHORT)
-    assert retlab.pretrain(recipe, dataset, tmp_path / "run", overrides=SHORT) == before
+def test_a_run_that_began_under_an_earlier_meaning_of_its_recipe_goes_on(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(PROJECT / "tests/samples/format-1-views", tmp_path / "stored"))
+    run = retlab.pretrain("small", "dataset", "textured-run", overrides=view_samples.RUN)
+    assert (run.steps, run.joined_views) == (0, True)
+    assert "began under an earlier 'small'" in capsys.readouterr().err
     with pytest.raises(retlab.UserError, match="made differently"):
-        retlab.pretrain("demo", dataset, tmp_path / "run", overrides=SHORT | {"views.join": True})
+        retlab.pretrain("small", "dataset", "textured-run", overrides=view_samples.RUN | {"seed": 5})
+
+
+def test_a_finished_run_is_not_lengthened_and_the_refusal_says_how_to_go_on(run, dataset):
+    with pytest.raises(retlab.UserError, match=f"--set model.encoder={run.out} and choose another --out"):
+        retlab.pretrain(
+            "demo-views", dataset, run.out, eval=dataset, overrides=SHORT | SMALL_VIEWS | {"train.steps": 9}
+        )

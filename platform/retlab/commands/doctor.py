@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import timedelta
 from typing import Any
 
 import psutil
@@ -14,28 +11,28 @@ import torch
 
 from retlab import workspace
 from retlab.config.loading import Overrides, default_recipe, load_recipe
-from retlab.config.settings import MOST_MIXED, PretrainSettings
+from retlab.config.settings import PretrainSettings
+from retlab.data.corpus import Corpus
 from retlab.data.selection import select_for_pretraining
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
+from retlab.pretraining.length import run_length
 from retlab.pretraining.memory import GIB, fitting_accumulation, weigh
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.start import starting_encoder
-from retlab.pretraining.timing import seconds_per_step
 from retlab.reports.terminal import say
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.resources import LEAST_DATA_TASKS_PER_GPU, plan_training
 from retlab.runtime.shared_storage import require_shared
-from retlab.runtime.workers import run_workers
 from retlab.storage import Location, PathLike
 from retlab.workflows import checks
 from retlab.workflows.checks import Check, Doubtful
 from retlab.workflows.datasets import open_data
+from retlab.workflows.forecast import roughly, speed_on
 from retlab.workflows.gpu_fit import await_hardware, memory_on_gpu
 
 ASSUMED_PHOTOGRAPHS = 10_000
-LARGEST_TIMED_CPU_PASS = 16
 
 
 @dataclass
@@ -74,7 +71,8 @@ class _Examination:
     def __init__(self, cluster: Cluster, settings: PretrainSettings, data: Sequence[PathLike], out: Any) -> None:
         self.cluster, self.settings, self.sources = cluster, settings, data
         self.out = workspace.output(out) if out else workspace.runs_folder()
-        self.result, self.photographs = DoctorResult(), 0
+        self.result = DoctorResult()
+        self.corpus: Corpus | None = None
 
     def run(self) -> DoctorResult:
         cluster, folders = self.cluster, [self.out, workspace.cache_folder()]
@@ -123,10 +121,11 @@ class _Examination:
     def data(self) -> str:
         datasets = [open_data(self.cluster, one, self.settings.prepare) for one in workspace.sources(self.sources)]
         train = self.settings.train
-        count = len(select_for_pretraining(datasets, train.use_held_out).share(train.data_fraction, 0).corpus)
+        corpus = select_for_pretraining(datasets, train.use_held_out).share(train.data_fraction, 0).corpus
+        count = len(corpus)
         if count < train.batch_size:
             raise UserError(f"{count} photographs are fewer than one batch. Add data, or lower train.batch_size.")
-        self.photographs = count
+        self.corpus = corpus
         return f"{count} photographs to train on."
 
     def memory(self) -> str:
@@ -148,32 +147,17 @@ class _Examination:
         return found
 
     def speed(self) -> str:
-        train = self.settings.train
-        found: list[float] = []
-        count = max(2, self.per_pass if self.plan.device != "cpu" else min(self.per_pass, LARGEST_TIMED_CPU_PASS))
-        work = functools.partial(_send_timing, self.settings, count, self.start, self.teachers)
-        scratch = workspace.cache_folder() / f"doctor-{time.time_ns()}"
-        run_workers(self.cluster, work, found.append, replace(self.plan, workers=1), scratch, max_failures=0)
-        scratch.remove()
-        speed, photographs = count / found[0] * self.plan.workers, self.photographs or ASSUMED_PHOTOGRAPHS
-        steps = train.steps or train.epochs * (photographs // train.batch_size)
-        views = self.settings.views
-        # Reading a photograph's views takes the ViT about as long as training on it.
-        images = views.train_vit * steps * train.batch_size + views.join * min(
-            photographs, steps * train.batch_size, MOST_MIXED
-        )
-        self.result.seconds = images / speed
-        work_left = " and ".join([f"{steps:,} steps"] * views.train_vit + ["the views"] * views.join)
-        assumed = (
-            "" if self.photographs or train.steps else f", if there are {photographs:,} photographs (--data tells)"
-        )
-        lesions = " The lesion network adds some minutes on one CPU core." * views.join
+        settings, plan = self.settings, self.plan
+        photographs = len(self.corpus) if self.corpus else ASSUMED_PHOTOGRAPHS
+        steps = run_length(settings.train, photographs, plan.cores) if settings.views.train_vit else 0
+        speed = speed_on(self.cluster, plan, settings, self.per_pass, self.start, self.teachers, self.corpus)
+        self.result.seconds = speed.seconds(settings, steps, photographs, plan.workers)
+        work = " and ".join([f"{steps:,} steps"] * bool(steps) + ["the views"] * settings.learns_views)
+        is_known = self.corpus or settings.train.steps
+        assumed = "" if is_known else f", if there are {photographs:,} photographs (--data tells)"
+        lesions = " the lesion network," if settings.learns_views and not self.corpus else ""
         return (
-            f"{speed:.1f} images/s, from a few steps of one worker. Training would take about "
-            f"{timedelta(seconds=round(self.result.seconds))} for {work_left}{assumed}.\n"
-            f"That leaves out start-up, waiting for data, and the exchange between workers.{lesions}"
+            f"{plan.workers / speed.training_image:.1f} images/s, from a few steps of one worker. "
+            f"Training would take about {roughly(self.result.seconds)} for {work}{assumed}.\n"
+            f"That leaves out start-up,{lesions} waiting for data, and the exchange between workers."
         )
-
-
-def _send_timing(settings: PretrainSettings, count: int, start: Any, teachers: Any, device: Any, channel: Any) -> None:
-    channel.send(seconds_per_step(settings, device, count, start, teachers))

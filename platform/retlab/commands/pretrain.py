@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from retlab import tracking, workspace
-from retlab.config.loading import Overrides, default_recipe, load_recipe, parse_overrides
+from retlab.config.loading import Overrides, as_earlier_releases_read, default_recipe, load_recipe, parse_overrides
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
-from retlab.data.selection import Selection, select_for_pretraining
+from retlab.data.selection import HeldOut, Selection, rows_in, select_without, selection_of_run
 from retlab.data.synthetic import cached_synthetic_photographs
+from retlab.encoders.names import is_name, split_options
 from retlab.errors import UserError
-from retlab.records import existing_record, fingerprint, read_record
+from retlab.records import existing_record, fingerprint, flatten, read_record
 from retlab.reports.terminal import say
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.shared_storage import require_shared
@@ -110,21 +111,25 @@ def pretrain(
     """Pre-train an encoder. The same call again resumes the run, or returns at once if it has finished."""
     sources, labelled, overrides = workspace.sources(data), workspace.sources(eval), parse_overrides(overrides)
     recipes = workspace.several(recipe or default_recipe(bool(sources)))
-    settings, recipe = load_recipe(recipes, overrides), recipes[0]
+    settings, recipe_name = load_recipe(recipes, overrides), Path(str(recipes[0])).stem
     if not sources and settings.model.pretrained:
-        raise UserError(f"The recipe '{recipe}' needs photographs: add --data FOLDER, or try --recipe demo.")
+        raise UserError(f"The recipe '{recipes[0]}' needs photographs: add --data FOLDER, or try --recipe demo.")
 
     def folder_for(settings: PretrainSettings) -> Location:
         request = fingerprint([{"settings": settings.decisive()}, [str(source) for source in sources + labelled]])
-        name = f"{Path(str(recipe)).stem}-{request[:6]}"
-        return workspace.output(out or workspace.runs_folder() / name, outside=sources + labelled)
+        return workspace.output(
+            out or workspace.runs_folder() / f"{recipe_name}-{request[:6]}", outside=sources + labelled
+        )
 
-    # The first release's recipes had no views, and the same command goes on with a run of theirs.
-    begun = read_record(folder_for(plain := settings.without_views())) if settings.views.join else None
-    is_asked = any(key.startswith("views") for key in overrides)
-    settings = plain if begun and not is_asked and "views" not in begun.inputs.get("settings", {}) else settings
-    folder, inputs = folder_for(settings), {"settings": settings.decisive()}
-    earlier = existing_record(folder, "run", inputs)
+    if not _holds_run(folder_for(settings), settings):
+        for former in as_earlier_releases_read(recipes, overrides):
+            if _holds_run(folder_for(former), former):
+                say(f"This run began under an earlier '{recipe_name}', and keeps it. Another --out gets today's.")
+                settings = former
+                break
+    folder = folder_for(settings)
+    _refuse_to_lengthen(folder, settings)
+    earlier = existing_record(folder, "run", {"settings": settings.decisive()})
 
     with Cluster(settings=settings.cluster) as cluster:
         session = None
@@ -139,20 +144,23 @@ def pretrain(
             say(f"No --data: using {count} synthetic images. They say nothing of real eyes.")
             require_shared(cluster, writes=[workspace.cache_folder()])
             sources = [cached_synthetic_photographs(workspace.cache_folder(), count, size, True, settings.views.join)]
-            labelled = labelled or (sources if recipe in ("demo", "demo-views") else [])
+            labelled = labelled or (sources if recipes[0] in ("demo", "demo-views") else [])
         opened = {
             source: open_data(cluster, source, settings.prepare, earlier)
             for source in dict.fromkeys(sources + labelled)
         }
         datasets = [opened[source] for source in sources]
-        inputs = run_inputs(settings, datasets, [opened[source] for source in labelled])
+        probed = [opened[source] for source in labelled]
+        inputs = run_inputs(settings, datasets, probed) | _weights_in_files(settings)
         existing_record(folder, "run", inputs)
         if session:
-            session.validate_on([opened[source] for source in labelled])
-            selection = _select(datasets, settings)
+            session.validate_on(probed, earlier)
+            scored = session.validation.scored_rows() if session.validation else []
+            selection = selection_of_run(folder, datasets) or _select(datasets, probed, scored, settings)
 
         def work(job: Job) -> Summary:
             assert session
+            job.record.details.setdefault("recipe", recipe_name)
             return session.run(job, datasets, selection)
 
         summary = run_job(
@@ -161,8 +169,47 @@ def pretrain(
     return PretrainResult(str(folder), **summary)
 
 
-def _select(datasets: list[Dataset], settings: PretrainSettings) -> Selection:
-    selection = select_for_pretraining(datasets, settings.train.use_held_out)
+def _holds_run(folder: Location, settings: PretrainSettings) -> bool:
+    record = read_record(folder)
+    return record is not None and record.inputs.get("settings") == settings.decisive()
+
+
+def _refuse_to_lengthen(folder: Location, settings: PretrainSettings) -> None:
+    """The rates follow a schedule over the whole run, so a finished one has no later steps."""
+    record = read_record(folder)
+    if record is None or record.kind != "run" or not record.complete or "settings" not in record.inputs:
+        return
+    before, now = flatten(record.inputs["settings"]), flatten(settings.decisive())
+    changed = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
+    if changed and changed <= {"train.epochs", "train.steps"}:
+        raise UserError(
+            f"{folder} has finished, and its length can't change: its learning rate has already run down.\n"
+            f"To go on from it, add --set model.encoder={folder} and choose another --out. "
+            "Another --out alone trains again from the start."
+        )
+
+
+def _weights_in_files(settings: PretrainSettings) -> dict[str, list[str]]:
+    """A start or a teacher that is given by its path may come to hold other weights. One that has gone can't."""
+    named = [settings.model.encoder, *(teacher.encoder for teacher in settings.loss.teachers.values())]
+    named += [settings.loss.aux_encoder] if settings.loss.aux_weight else []
+    bare = {name: str(split_options(name)[0]) for name in named}
+    paths = [name for name in named if bare[name] != "start" and ("@" in name or not is_name(bare[name]))]
+    if not paths:
+        return {}
+    from retlab.encoders.loading import encoders_in_files  # imports torch
+
+    try:
+        return {"weights": [encoder.fingerprint for encoder in encoders_in_files(paths)]}
+    except UserError:
+        return {}
+
+
+def _select(
+    datasets: list[Dataset], probed: list[Dataset], scored: list[HeldOut], settings: PretrainSettings
+) -> Selection:
+    held_out = [*(rows_in(dataset, "val", "test") for dataset in (*datasets, *probed)), *scored]
+    selection = select_without(datasets, [] if settings.train.use_held_out else held_out, settings.separate_patient_ids)
     selection = selection.share(settings.train.data_fraction, settings.seed)
     count = len(selection.corpus)
     if left_out := ", ".join(f"{number} {reason}" for reason, number in selection.left_out.items() if number):

@@ -6,7 +6,16 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from retlab.config.settings import LATER, ClusterSettings, LesionSettings, Precision, PrepareSettings, Section, Seed
+from retlab.config.settings import (
+    LATER,
+    ClusterSettings,
+    LesionSettings,
+    Precision,
+    PrepareSettings,
+    PretrainSettings,
+    Section,
+    Seed,
+)
 
 
 class NetworkSettings(Section):
@@ -23,7 +32,7 @@ class NetworkSettings(Section):
     density: PositiveFloat = 4
     """Factor on each kind's number of clusters."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 where the CPU has it, else float32."""
+    """`auto` is bfloat16 where the device has it, else float32."""
 
 
 class LesionNetworkSettings(Section):
@@ -37,3 +46,11 @@ class LesionNetworkSettings(Section):
     network: NetworkSettings = NetworkSettings()
     prepare: PrepareSettings = PrepareSettings()
     cluster: ClusterSettings = ClusterSettings()
+
+    @classmethod
+    def of_run(cls, settings: PretrainSettings, vit_steps: int) -> LesionNetworkSettings:
+        """Those of a pre-training run's views. `vit_steps` is zero for a ViT that is left alone."""
+        network = NetworkSettings(
+            steps=settings.views.lesion_steps_beside(vit_steps), width=settings.views.lesion_width
+        )
+        return cls(seed=settings.seed, lesions=settings.lesions, network=network)

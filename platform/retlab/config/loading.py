@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,16 +12,14 @@ import yaml
 from pydantic import ValidationError
 
 from retlab import workspace
-from retlab.config.settings import OPERATION, PretrainSettings, Section
+from retlab.config.settings import PretrainSettings, Section
 from retlab.errors import UserError
 from retlab.records import flatten
 from retlab.storage import Location, PathLike
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-VIT_TRAINING = ("model.", "augment.", "frequency.", "loss.", "optimizer.", "train.", "export.")
-NOT_ONLY_FOR_TRAINING = {"model.encoder", "model.image_size", "train.use_held_out", "train.data_fraction"}
-NOT_ONLY_FOR_TRAINING |= {f"train.{name}" for name in (*OPERATION, "precision")}
 Overrides = Mapping[str, Any] | Iterable[str] | None
+Meanings = Mapping[str, dict[str, Any]]  # settings that stand in for built-in recipes' own, by name
 SectionT = TypeVar("SectionT", bound=Section)
 
 
@@ -32,13 +31,23 @@ def default_recipe(has_data: bool) -> str:
     return "small" if has_data else "demo-views"
 
 
-def load_recipe(recipe: Sequence[PathLike] | PathLike, overrides: Overrides = None) -> PretrainSettings:
+def load_recipe(
+    recipe: Sequence[PathLike] | PathLike, overrides: Overrides = None, meanings: Meanings | None = None
+) -> PretrainSettings:
     """Of several recipes, each later one adds the settings that it lists itself, without what it extends."""
+    meanings = meanings or {}
     first, *layers = map(_find_recipe, workspace.several(recipe))
-    tree = _extended(_read_recipe(first), first)
-    for layer in map(_read_recipe, layers):
-        tree = _layered(tree, {key: value for key, value in layer.items() if key != "extends"})
-    return resolve(PretrainSettings, None, _layered(tree, parse_overrides(overrides)))
+    tree = _extended(_read_recipe(first, meanings), first, meanings)
+    for layer in layers:
+        tree = _merged(tree, {key: value for key, value in _read_recipe(layer, meanings).items() if key != "extends"})
+    return resolve(PretrainSettings, overrides, tree)
+
+
+def as_earlier_releases_read(recipe: Sequence[PathLike] | PathLike, overrides: Overrides) -> Iterator[PretrainSettings]:
+    """What the same request has meant before, by which the runs and searches that it began are recognised."""
+    for meanings in yaml.safe_load(Path(__file__).with_name("earlier_recipes.yaml").read_bytes()):
+        with contextlib.suppress(UserError):  # it had no meaning then
+            yield load_recipe(recipe, overrides, meanings)
 
 
 def resolve(schema: type[SectionT], overrides: Overrides, base: Mapping[str, Any] | None = None) -> SectionT:
@@ -83,29 +92,22 @@ def _find_recipe(recipe: PathLike, beside: Location | None = None) -> Location:
     raise UserError(f"There is no recipe '{name}'. Give a YAML file, or one of: {', '.join(recipe_names())}.")
 
 
-def _read_recipe(file: Location) -> dict[str, Any]:
+def _read_recipe(file: Location, meanings: Meanings) -> dict[str, Any]:
+    for name, tree in meanings.items():
+        if file == _find_recipe(name):
+            return tree
     return read_yaml(file, "recipe", "train: {epochs: 10}")
 
 
-def _extended(tree: dict[str, Any], file: Location, depth: int = 0) -> dict[str, Any]:
+def _extended(tree: dict[str, Any], file: Location, meanings: Meanings, depth: int = 0) -> dict[str, Any]:
     """`extends` names another recipe, or holds one."""
     if depth > 16:
         raise UserError(f"The recipe {file} extends itself.")
-    parent = tree.pop("extends", None)
+    parent, own = tree.get("extends"), {key: value for key, value in tree.items() if key != "extends"}
     if parent and not isinstance(parent, dict):
         file = _find_recipe(str(parent), file.parent)
-        parent = _read_recipe(file)
-    return _layered(_extended(parent, file, depth + 1) if parent else {}, tree)
-
-
-def _layered(recipe: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Whoever says how the ViT is trained wants it trained, even over a recipe that leaves it alone."""
-    tree, changed = _merged(recipe, changes), flatten(nested(changes))
-    is_wanted = any(key.startswith(VIT_TRAINING) for key in changed.keys() - NOT_ONLY_FOR_TRAINING)
-    is_left_alone = flatten(tree).get("views.train_vit") is False and "views.train_vit" not in changed
-    if is_left_alone and (is_wanted or changed.get("views.join") is False):
-        return _merged(tree, {"views.train_vit": True})
-    return tree
+        parent = _read_recipe(file, meanings)
+    return _merged(_extended(parent, file, meanings, depth + 1) if parent else {}, own)
 
 
 def parse_overrides(overrides: Overrides) -> dict[str, Any]:

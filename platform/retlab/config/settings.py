@@ -39,6 +39,7 @@ Bound = Literal["donsker-varadhan", "infonce"]
 OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes"}
 OPERATION |= {"max_failures", "max_bad_steps", "views_on_device", "compile", "gpu_memory"}
 MOST_MIXED = 4096  # photographs from which the mixing of joined views is learnt
+LESION_STEPS_PER_STEP = 15
 URI_WITH_CREDENTIALS = re.compile(r"://[^/\s]*@|://[^/\s]*:\D\S*@|://\S*\?\S*=")
 LATER = "added after a release"  # marks a setting that older folders lack, and whose default changes nothing
 Item = TypeVar("Item")
@@ -270,6 +271,8 @@ class LossSettings(Section):
     """Weight of HighFreqMI. Zero runs no scoring and no teacher."""
     hmi_start: Annotated[float, Field(ge=0, lt=1)] = 0.4
     """Share of the run before HighFreqMI starts."""
+    hmi_second_image: Annotated[bool, LATER] = False
+    """Show HighFreqMI's teacher another augmentation than the student's, so that their colours don't match."""
     teacher_momentum: Fraction = 0.994
     """The teacher's first momentum. It rises to 1 along a cosine."""
     aux_weight: NonNegativeFloat = 0
@@ -290,6 +293,10 @@ class LossSettings(Section):
     """Weight of finding [synthetic lesions](lesions.md), which are planted in the student's view."""
     lesions_share: Annotated[float, Field(gt=0, le=1), LATER] = 0.5
     """Share of the views that get lesions."""
+    start_views_weight: Annotated[NonNegativeFloat, LATER] = 0
+    """Weight of predicting the features that the starting ViT's [joined views](pretraining.md#joined-views) give."""
+    start_views_whitening: Annotated[Fraction, LATER] = 0
+    """How far those features are whitened first, so that their strongest directions don't drown the rest."""
     teachers: Annotated[dict[Name, TeacherSettings], LATER] = {}
     """[Encoders to learn from](pretraining.md#learning-from-other-encoders), each with `encoder`, `view`, `weight`."""
     bound: Bound = "donsker-varadhan"
@@ -338,6 +345,7 @@ class LossSettings(Section):
             "patch": (self.patch_weight, 0.0),
             "blocks": (self.blocks_weight, 0.0),
             "lesions": (self.lesions_weight, 0.0),
+            "start_views": (self.start_views_weight, 0.0),
         }
         terms = {name: TermSettings(objective=name, weight=w, start=start) for name, (w, start) in built_in.items()}
         for name, teacher in sorted(self.teachers.items()):
@@ -359,6 +367,8 @@ class OptimizerSettings(Section):
     """The peak rate of the decoder and critics. Unset, it is `lr`."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
     """Factor on the rate for each encoder layer further from the output."""
+    frozen_blocks: Annotated[NonNegativeInt, LATER] = 0
+    """The encoder's first blocks, which never train. With any, the patch embedding doesn't train either."""
     freeze_encoder: Annotated[float, Field(ge=0, lt=1)] = 0
     """Share of the run in which the encoder is frozen."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
@@ -378,8 +388,8 @@ class OptimizerSettings(Section):
 class TrainSettings(Section):
     """A run's length and batch, and how it is carried out."""
 
-    epochs: PositiveInt = 100
-    """Passes over the photographs."""
+    epochs: PositiveInt | Literal["auto"] = 100
+    """Passes over the photographs. `auto` [suits the data and the hardware](pretraining.md#how-long-it-takes)."""
     steps: PositiveInt | None = None
     """Optimiser steps. Overrides `epochs`."""
     use_held_out: bool = False
@@ -403,7 +413,7 @@ class TrainSettings(Section):
     precision: Precision = "auto"
     """`auto` is bfloat16 where the hardware has it, else float16 on a GPU, else float32."""
     views_on_device: bool = False
-    """Augment and score on the trainer's device, and leave only decoding to the CPUs."""
+    """Augment and score on the trainer's device. Planted lesions keep the augmentation on the CPUs."""
     compile: bool = False
     """Use `torch.compile`, once for each phase of the run."""
     checkpoint_every: PositiveInt = 500
@@ -437,7 +447,9 @@ class JoinedViewSettings(Section):
     textures: Annotated[bool, LATER] = False
     """Also look closely at the macula, and read each view's texture: the covariance of its patch tokens."""
     train_vit: Annotated[bool, LATER] = True
-    """False leaves the ViT as it starts. A later change to how it is trained, such as `train.epochs`, makes it true."""
+    """False leaves the ViT as it starts. The settings that say how it is trained are then unused."""
+    keep_start: Annotated[bool, LATER] = False
+    """Let the starting ViT read the views, and add the trained one beside it. Otherwise the trained one reads them."""
     lesion_steps: PositiveInt = 1500
     """The lesion network's steps, but at most 15 for each of the ViT's, if that is trained."""
     lesion_width: Annotated[int, Field(ge=2)] = 32
@@ -449,7 +461,13 @@ class JoinedViewSettings(Section):
     def _something_is_learnt(self) -> Self:
         if not self.join and not self.train_vit:
             raise ValueError("with both join and train_vit false, a run would learn nothing")
+        if self.keep_start and not self.textures:
+            raise ValueError("keep_start adds the trained ViT's texture, so without textures it must be false")
         return self
+
+    def lesion_steps_beside(self, vit_steps: int) -> int:
+        """A trial run of a few steps stays short. `vit_steps` is zero for a ViT that is left alone."""
+        return min(self.lesion_steps, LESION_STEPS_PER_STEP * vit_steps) if vit_steps else self.lesion_steps
 
 
 class TrackingSettings(Section):
@@ -458,7 +476,7 @@ class TrackingSettings(Section):
     experiment: Annotated[str, Field(min_length=1)] = "retlab"
     """The MLflow experiment."""
     pictures: bool | None = None
-    """Log pictures that show photographs. Unset, only to a store on this machine."""
+    """Log pictures that show photographs. Unset, only synthetic ones."""
 
 
 class PretrainSettings(Section):
@@ -468,6 +486,8 @@ class PretrainSettings(Section):
     """Decides the random weights, order, augmentation and masks."""
     separate_patient_ids: Annotated[bool, LATER] = False
     """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
+    allow_pretraining_overlap: Annotated[bool, LATER] = False
+    """Let --eval score patients whom the start or a teacher saw without their labels."""
     prepare: PrepareSettings = PrepareSettings()
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
@@ -493,16 +513,19 @@ class PretrainSettings(Section):
             raise ValueError("mutual information needs two photographs in each pass: raise train.batch_size")
         if self.loss.blocks_weight and train.batch_size < 2 * train.accumulation:
             raise ValueError("loss.blocks_weight compares the photographs of a pass: raise train.batch_size")
+        if self.loss.start_views_weight and train.batch_size < 2 * train.accumulation:
+            raise ValueError("loss.start_views_weight compares the photographs of a pass: raise train.batch_size")
         if any(one.weight for one in self.loss.teachers.values()) and train.batch_size < 2 * train.accumulation:
             raise ValueError("loss.teachers compares the photographs of a pass: raise train.batch_size")
         return self
 
-    def without_views(self) -> Self:
-        return self.model_copy(update={"views": JoinedViewSettings()})
+    @property
+    def learns_views(self) -> bool:
+        return self.views.join or self.loss.start_views_weight > 0
 
     def decisive(self) -> dict[str, Any]:
         """The settings that decide the result. The others may change when a run is resumed."""
         tree = self.recorded({"train": OPERATION, "tracking": True, "cluster": True})
         for name, term in self.loss.custom.items():
             tree["loss"]["custom"][name]["code"] = term.code()
-        return tree | ({"lesions": self.lesions.decisive()} if self.loss.lesions_weight or self.views.join else {})
+        return tree | ({"lesions": self.lesions.decisive()} if self.loss.lesions_weight or self.learns_views else {})

@@ -23,9 +23,11 @@ def adapted(
 ) -> Encoder:
     """What isn't asked for stays the encoder's own. `encoder` itself is left as it is."""
     if isinstance(encoder.model, JoinedNetwork):
-        if readout == JOINED or not (image_size or pooling or readout):
+        if readout == JOINED:  # as a model records it, with the size of the whole input
             return replace(encoder)
-        encoder = vit_alone(encoder, "" if readout else "another size or pooling")
+        if readout is None:
+            return _adapted_views(encoder, encoder.model, image_size, pooling)
+        encoder = vit_alone(encoder)
     readout = readout or encoder.readout
     encoder = replace(encoder, model=encoder.backbone)
     if image_size not in (None, encoder.preprocessing.size):
@@ -50,6 +52,25 @@ def vit_alone(encoder: Encoder, purpose: str = "") -> Encoder:
 
 def has_settable_pooling(encoder: Encoder) -> bool:
     return isinstance(encoder, TimmEncoder) and is_timm_vit(encoder.backbone)
+
+
+def _adapted_views(encoder: Encoder, views: JoinedNetwork, image_size: int | None, pooling: str | None) -> Encoder:
+    """All the views stay. A size is that at which the ViT reads them."""
+    if pooling and pooling != _own_pooling(encoder.backbone):
+        raise UserError(
+            f"'{encoder.name}' joins several views, which have their own pooling. "
+            "For its ViT alone, write ,readout=cls after its name."
+        )
+    if image_size in (None, views.fit.size):
+        return replace(encoder)
+
+    def resized(reader: ReadOut) -> Encoder:
+        return adapted(replace(encoder, model=reader, preprocessing=views.fit), image_size)
+
+    whole = resized(views.whole)
+    start = resized(views.start).model if views.start else None
+    network = views.changed(whole=whole.model, start=start, fit=whole.preprocessing)
+    return replace(whole, model=network, preprocessing=encoder.preprocessing)
 
 
 def _resized(encoder: Encoder, size: Any) -> Encoder:

@@ -1,42 +1,86 @@
-"""One network over three views of a photograph: the whole of it, the optic disc close up, and its lesions."""
+"""One network over several views of a photograph: the whole of it, the optic disc, the macula, and its lesions.
+
+Its features are a list of *parts*, each with a weight:
+
+- a view's name, such as `disc`, is the ViT's read-out of that view;
+- `VIEW texture` is the covariance of that view's patch tokens (see `texture`);
+- `lesions` is the lesion network's features;
+- `side` is whether the disc is on the right, which mirroring hides from the other parts.
+
+The view `trained` is the whole photograph again. A network that has it may keep its `start` for the other views.
+"""
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, interpolate, max_pool2d
+from torch.nn.functional import interpolate
 
-from retlab.data.lesions import FIELD_LEVEL
-from retlab.encoders.forward import prefix_length
+from retlab.encoders.disc import DISC_CROP, disc_centre
+from retlab.encoders.forward import embed_images, prefix_length
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import ReadOut
+from retlab.encoders.texture import texture, token_moments
 from retlab.encoders.weights import Tensors
 
 JOINED = "joined"  # stands where another encoder has its read-out's name
 WIDEST_READOUT = "blocks+patches"
 INPUT = Preprocessing(448, mean=(0, 0, 0), std=(1, 1, 1))
-COARSE = 56  # the side at which the disc is looked for, and the blurs' deviations are given
-DISC_CROP = 9 / 32  # of the photograph's side, or about two discs
-DISC_BLUR, SURROUND_BLUR, MARGIN = 1.8, 7, 15  # the disc is not within the margin of the top or the bottom
-Place = tuple[int, int, int]  # a square's top, left and side
+
+Parts = Mapping[str, float]  # each one's share of the variance that a classifier should see, in any unit
+POOLED: Parts = {"whole": 1, "disc": 0.5, "lesions": 0.4}
+TEXTURED: Parts = {
+    "whole": 0.3,
+    "whole texture": 1,
+    "disc texture": 0.3,
+    "macula texture": 0.5,
+    "lesions": 0.45,
+    "side": 0.05,
+}
+TRAINED: Parts = {"trained": 0.3, "trained texture": 1}
+
+
+class Square(NamedTuple):
+    """A place in the photograph, in pixels of `INPUT`."""
+
+    top: int
+    left: int
+    side: int
+
+
+class TextureShape(NamedTuple):
+    """How one view's texture is taken."""
+
+    directions: int
+    spread: float = math.inf  # see `patch_weights`. A finite one keeps the rim and the surround from counting much
+
+
+WHOLE = Square(0, 0, INPUT.size)
+MACULA = Square(112, 154, 224)  # where it lies in a photograph that is centred on it, with the disc to the left
+VIEWS = {
+    "whole": TextureShape(96, 0.45),
+    "disc": TextureShape(48),
+    "macula": TextureShape(64),
+    "trained": TextureShape(96, 0.45),
+}
 
 
 class JoinedNetwork(nn.Module):
-    """From RGB in [0, 1] to the features of the whole view, then the disc's, then the lesion network's.
+    """From RGB in [0, 1] to the features of its parts, in their order, or to a mixture of them.
 
-    One ViT reads both the whole view and the disc. Resizing and blurring are products with fixed matrices, which
-    every ONNX runtime computes alike.
+    Resizing is a product with fixed matrices, which every ONNX runtime computes alike.
     """
 
-    WEIGHTS: ClassVar[dict[str, float]] = {"whole": 1, "disc": 0.5, "lesions": 0.4}  # each part's total variance
     to_whole: Tensor
+    to_macula: Tensor
     to_disc_grid: Tensor
-    blurs: Tensor
     mean: Tensor
     std: Tensor
     centre: Tensor | None
@@ -46,25 +90,33 @@ class JoinedNetwork(nn.Module):
         self,
         whole: ReadOut,
         fit: Preprocessing,
-        disc: bool,
-        lesions: LesionNetwork | None,
+        parts: Parts,
+        lesions: LesionNetwork | None = None,
+        bases: Tensors | None = None,
         mixing: Tensors | None = None,
+        start: ReadOut | None = None,
     ) -> None:
-        """`fit` is the ViT's own size and normalisation. `mixing` is what `fit_mixing` gives."""
+        """`fit` is the ViT's size and normalisation. `bases` and `mixing` come from `fit_basis` and `fit_mixing`."""
         super().__init__()
-        self.lesions = lesions  # first, so that layer decay takes it for the deepest part and leaves it nearly alone
-        self.whole, self.fit, self.disc = whole, fit, disc
+        # In this order, so that layer decay takes the lesion network for the deepest part and leaves it nearly alone.
+        self.lesions, self.start, self.whole = lesions, start, whole
+        self.fit, self.parts = fit, dict(parts)
+        self.textured = [view for view in VIEWS if f"{view} texture" in parts]
+        self.views = [view for view in VIEWS if view in parts or view in self.textured]
         for name in ("centre", "weight"):
             self.register_buffer(name, mixing[name] if mixing else None)
+        for view, basis in (bases or {}).items():
+            self.register_buffer(f"{view}_basis", basis)
+
         vit: Any = whole.vit
         patch = vit.patch_embed.patch_size[0]
         disc_grid = round(DISC_CROP * INPUT.size / patch)
         self.disc_side = disc_grid * patch
-        apart = torch.arange(COARSE)[:, None] - torch.arange(COARSE)
+        along_disc_grid = resizing(fit.size // patch, disc_grid)
         fixed = {
             "to_whole": resizing(INPUT.size, fit.size),
-            "to_disc_grid": torch.kron(*[resizing(fit.size // patch, disc_grid)] * 2),
-            "blurs": torch.stack([(-((apart / deviation) ** 2) / 2).exp() for deviation in (DISC_BLUR, SURROUND_BLUR)]),
+            "to_macula": resizing(MACULA.side, fit.size),
+            "to_disc_grid": torch.kron(along_disc_grid, along_disc_grid),
             "mean": torch.tensor(fit.mean)[:, None, None],
             "std": torch.tensor(fit.std)[:, None, None],
         }
@@ -73,54 +125,112 @@ class JoinedNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """[N, 3, 448, 448] to [N, D]."""
+        found = {"side": self._has_disc_on_the_right(images)[:, None]} if "side" in self.parts else {}
         images = self.oriented(images, images)
-        parts = self._vit_features(images)
+        for view in self.views:
+            found |= self._read(view, images)
         if self.lesions:
-            parts.append(self.lesions(images))
-        features = torch.cat([part.float() for part in parts], 1)
+            found["lesions"] = self.lesions(images)
+        features = torch.cat([found[part].float() for part in self.parts], 1)
+        if self.weight is None or self.centre is None:
+            return features
         with torch.autocast(images.device.type, enabled=False):
-            return features if self.weight is None or self.centre is None else (features - self.centre) @ self.weight
+            return (features - self.centre) @ self.weight
 
-    def widths(self) -> dict[str, int]:
-        """Of each view's features, before any mixing."""
-        vit: Any = self.whole.vit
-        width = vit.num_features * len(self.whole.read) * (3 if self.whole.reading.patches else 1)
-        found = {"whole": width, "disc": width * self.disc, "lesions": self.lesions.num_features if self.lesions else 0}
-        return {view: count for view, count in found.items() if count}
-
-    def shares(self) -> NDArray[np.float64]:
-        """Of the variance that a classifier should see, for each of those features. They sum to 1."""
-        shares = np.concatenate([np.full(width, self.WEIGHTS[view] / width) for view, width in self.widths().items()])
-        return np.asarray(shares / shares.sum())
+    def moments(self, images: Tensor) -> Tensors:
+        """What `fit_basis` needs, for each view that has a texture. This works without bases."""
+        images = self.oriented(images, images)
+        found = {}
+        for view in self.textured:
+            patches = self._reader(view).patches(self._outputs(view, images)).float()
+            with torch.autocast(images.device.type, enabled=False):
+                found[view] = token_moments(patches, VIEWS[view].spread)
+        return found
 
     def oriented(self, images: Tensor, planes: Tensor) -> Tensor:
-        """`planes` [N, C, H, W], mirrored where the network mirrors `images`. Twice gives them back."""
-        return planes
+        """`planes` [N, C, H, W], mirrored where the network mirrors `images`. Twice gives them back.
 
-    def places(self, image: Tensor) -> list[Place]:
+        Tokens know their place, so a mirror changes a texture. So textures are read with the disc on the left.
+        """
+        if not self.textured:
+            return planes
+        return torch.where(self._has_disc_on_the_right(images)[:, None, None, None], planes.flip(-1), planes)
+
+    def places(self, image: Tensor) -> list[Square]:
         """What each of the ViT's passes sees of one oriented photograph [1, 3, 448, 448], in their order."""
-        top, left = map(int, self.disc_corner(image))
-        return [(0, 0, INPUT.size), (top, left, self.disc_side)][: 1 + self.disc]
+        top, left = self.disc_corner(image)
+        close_views = {"disc": Square(int(top), int(left), self.disc_side), "macula": MACULA}
+        return [close_views.get(view, WHOLE) for view in self.views]
 
     def disc_corner(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The top and left [N] of the crop around the brightest spot of the disc's size. A reflection can mislead."""
-        with torch.autocast(images.device.type, enabled=False):
-            coarse = avg_pool2d(255 * images.detach(), step := INPUT.size // COARSE)
-            lit = (coarse.amax(1, keepdim=True) > FIELD_LEVEL).float()
-            # Of the lit pixels alone, so that the surround doesn't darken the rim. Each is [N, 2 blurs, 56, 56].
-            total, weight = (self.blurs @ one @ self.blurs for one in (coarse[:, :2].mean(1, keepdim=True) * lit, lit))
-            near, surround = (total / (weight + 1e-3)).unbind(1)
-            excess = (near - surround) * -max_pool2d(-lit, 3, 1, 1)[:, 0]
-        place = excess[:, MARGIN:-MARGIN].flatten(1).argmax(1)
-        offset = (step - self.disc_side) // 2
-        return (place // COARSE + MARGIN) * step + offset, place % COARSE * step + offset
+        """The top and left [N] of the disc's crop."""
+        row, column = disc_centre(images)
+        half = math.ceil(self.disc_side / 2)
+        return row - half, column - half
+
+    def widths(self) -> dict[str, int]:
+        """Of each part's features, before any mixing."""
+        vit: Any = self.whole.vit
+        pooled = vit.num_features * len(self.whole.read) * (3 if self.whole.reading.patches else 1)
+        widths = dict.fromkeys(VIEWS, pooled) | {"side": 1, "lesions": self.lesions.num_features if self.lesions else 0}
+        for view, basis in self.bases().items():
+            blocks, _, directions = basis.shape
+            widths[f"{view} texture"] = blocks * math.comb(directions + 1, 2)
+        return {part: widths[part] for part in self.parts}
+
+    def shares(self) -> NDArray[np.float64]:
+        """Of the variance that a classifier should see, for each unmixed feature. They sum to 1."""
+        shares = np.concatenate([np.full(width, self.parts[part] / width) for part, width in self.widths().items()])
+        return np.asarray(shares / shares.sum())
+
+    def bases(self) -> Tensors:
+        return {view: self.get_buffer(f"{view}_basis") for view in self.textured}
+
+    def mixing(self) -> Tensors | None:
+        return None if self.weight is None or self.centre is None else {"centre": self.centre, "weight": self.weight}
+
+    def changed(self, **changes: Any) -> JoinedNetwork:
+        """A network with some other arguments, which shares the rest with this one."""
+        own = {"whole": self.whole, "fit": self.fit, "parts": self.parts, "lesions": self.lesions, "start": self.start}
+        return JoinedNetwork(**own | {"bases": self.bases(), "mixing": self.mixing()} | changes)
+
+    @property
+    def disc(self) -> bool:
+        return "disc" in self.views
 
     def extra_repr(self) -> str:
-        return f"{self.fit}, disc={self.disc}"
+        """Part of the encoder's fingerprint, which stored results hold."""
+        further = ["textures"] * bool(self.textured) + [part for part in ("side", *TRAINED) if part in self.parts]
+        return ", ".join([str(self.fit), f"disc={self.disc}", *further])
 
-    def _vit_features(self, images: Tensor) -> list[Tensor]:
-        whole = self.whole(self._fitted(images, self.to_whole))
-        return [whole, self.whole.from_tokens(self._disc_tokens(images))] if self.disc else [whole]
+    def _has_disc_on_the_right(self, images: Tensor) -> Tensor:
+        return 2 * disc_centre(images)[1] > INPUT.size
+
+    def _read(self, view: str, images: Tensor) -> Tensors:
+        """One view's parts."""
+        reader, outputs, found = self._reader(view), self._outputs(view, images), {}
+        if view in self.parts:
+            found[view] = reader.pool(outputs)
+        if view in self.textured:
+            patches = reader.patches(outputs).float()
+            with torch.autocast(images.device.type, enabled=False):  # the root's iteration needs float32
+                found[f"{view} texture"] = texture(patches, self.get_buffer(f"{view}_basis"), VIEWS[view].spread)
+        return found
+
+    def _reader(self, view: str) -> ReadOut:
+        return self.whole if view == "trained" or self.start is None else self.start
+
+    def _outputs(self, view: str, images: Tensor) -> list[Tensor]:
+        """One pass of a ViT over a view: the tokens after each block that is read."""
+        reader = self._reader(view)
+        if view == "disc":
+            return reader.outputs(self._embedded_disc(reader.vit, images))
+        if view == "macula":
+            top, left, side = MACULA
+            fitted = self._fitted(images[..., top : top + side, left : left + side], self.to_macula)
+        else:
+            fitted = self._fitted(images, self.to_whole)
+        return reader.outputs(embed_images(reader.vit, fitted))
 
     def _fitted(self, images: Tensor, resize: Tensor) -> Tensor:
         """At the ViT's size, and normalised for it."""
@@ -133,10 +243,9 @@ class JoinedNetwork(nn.Module):
         band = images.gather(2, rows[:, None, :, None].expand(-1, 3, -1, INPUT.size))
         return band.gather(3, columns[:, None, None].expand(-1, 3, self.disc_side, -1))
 
-    def _disc_tokens(self, images: Tensor) -> Tensor:
+    def _embedded_disc(self, vit: Any, images: Tensor) -> Tensor:
         """The first block's input, with the position table resized to the crop's grid."""
         crops = (self._disc_crop(images) - self.mean) / self.std
-        vit: Any = self.whole.vit
         embed, prefix = vit.patch_embed, prefix_length(vit)
         shape = embed.grid_size if vit.dynamic_img_size else (embed.num_patches,)
         table = vit._pos_embed(crops.new_zeros(1, *shape, vit.embed_dim))

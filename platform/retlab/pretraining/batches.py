@@ -14,7 +14,7 @@ from retlab.config.settings import PretrainSettings
 from retlab.data.augment_on_device import apply_views
 from retlab.pretraining.objectives.base import Batch
 from retlab.pretraining.objectives.catalogue import chosen_objectives
-from retlab.pretraining.stream import Columns
+from retlab.pretraining.stream import SECOND, Columns
 
 Targets = Mapping[str, NDArray[np.float32]]  # each teacher's features [photographs, C]
 NOT_SENT = ("photograph", "epoch", "key")
@@ -32,19 +32,25 @@ class Batches:
     def make(self, rows: Columns) -> Batch:
         arrays = {name: column for name, column in rows.items() if name not in NOT_SENT}
         batch = self._send(arrays | {name: features[rows["photograph"]] for name, features in self.targets.items()})
-        if self.settings.train.views_on_device:
-            batch["image"] = apply_views(batch["image"], batch.pop("view"), self.settings.train.oversampling)
-            for stage, term in self._stages:
-                batch |= stage(batch, term)
-        patches = batch["shuffled"].shape[1]
-        visible = min(max(1, round(patches * (1 - self.settings.model.mask_ratio))), patches - 1)
-        batch["visible"], batch["masked"] = batch.pop("shuffled").tensor_split([visible], dim=1)
+        photographs = batch["image"]
+        for prefix in ("", SECOND) if f"{SECOND}shuffled" in batch else ("",):
+            if (view := batch.pop(f"{prefix}view", None)) is not None:
+                batch[f"{prefix}image"] = apply_views(photographs, view, self.settings.train.oversampling)
+            batch[f"{prefix}visible"], batch[f"{prefix}masked"] = self._divided(batch.pop(f"{prefix}shuffled"))
+        for stage, term in self._stages if self.settings.train.views_on_device else ():
+            batch |= stage(batch, term)
         return batch
+
+    def _divided(self, shuffled: Tensor) -> tuple[Tensor, ...]:
+        """Into the visible patches and the masked ones. Each has at least one."""
+        patches = shuffled.shape[1]
+        visible = round(patches * (1 - self.settings.model.mask_ratio))
+        return tuple(shuffled.tensor_split([min(max(1, visible), patches - 1)], dim=1))
 
     def _send(self, arrays: dict[str, NDArray[Any]]) -> dict[str, Tensor]:
         """To a GPU, from pinned memory and on a stream of its own, so that the copy overlaps the step before."""
         if self._copier is None:
-            return {name: torch.tensor(values) for name, values in arrays.items()}
+            return {name: torch.tensor(values, device=self.device) for name, values in arrays.items()}
         pinned = {name: torch.tensor(values).pin_memory() for name, values in arrays.items()}
         with torch.cuda.stream(self._copier):
             sent = {name: tensor.to(self.device, non_blocking=True) for name, tensor in pinned.items()}

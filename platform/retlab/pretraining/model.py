@@ -13,6 +13,7 @@ from torch.nn.functional import normalize
 from retlab.config.settings import PretrainSettings
 from retlab.distributed import gather
 from retlab.encoders.forward import encode, summary, take, to_patches
+from retlab.encoders.layers import layers_from_output
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.errors import UserError
 from retlab.pretraining.objectives.base import Batch, Objective, Student, StudentOutput
@@ -44,11 +45,12 @@ class PretrainingModel(nn.Module):
 
         # The parameters that train in some phase, by name, each with its term, or with None for the encoder's.
         self.trained: dict[str, str | None] = {}
+        untrained = _untrained_parameters(encoder, settings.optimizer.frozen_blocks)
         for name, parameter in self.named_parameters():
             part, _, inner = name.partition(".")
             if part != "encoder" and parameter.requires_grad:
                 self.trained[name] = part.removeprefix("objective_")
-            elif part == "encoder" and not inner.startswith(("attn_pool.", "head")):
+            elif part == "encoder" and inner not in untrained:
                 self.trained[name] = None
         self._frozen = [part for one in self.objectives.values() for part in one.children() if _is_frozen(part)]
         self.set_phase(Phase(encoder_trains=True, terms=tuple(self.objectives)))
@@ -78,7 +80,7 @@ class PretrainingModel(nn.Module):
         return tokens, {name: self.objectives[name].run_networks(tokens, batch) for name in self.phase.terms}
 
     def with_patches(self, batch: Batch) -> Batch:
-        views = {"image": "patches", "student_image": "student_patches"}
+        views = {"image": "patches", "student_image": "student_patches", "second_image": "second_patches"}
         return batch | {views[name]: to_patches(batch[name], self.patch_size) for name in views if name in batch}
 
     def set_phase(self, phase: Phase) -> None:
@@ -118,6 +120,16 @@ def spread(features: Tensor) -> Tensor:
     """The RMS distance of the global batch's unit features from their mean: 0 if all are equal, at most 1."""
     unit = gather(normalize(features.detach().float(), dim=1))
     return (unit - unit.mean(0)).square().sum(1).mean().sqrt()
+
+
+def _untrained_parameters(encoder: VisionTransformer, frozen_blocks: int) -> set[str]:
+    """By name: those that no loss reaches, and those of the frozen blocks and of all that comes before them."""
+    trained_blocks = len(encoder.blocks) - frozen_blocks
+    if trained_blocks < 1:
+        raise UserError(f"optimizer.frozen_blocks must be below the encoder's {len(encoder.blocks)} blocks.")
+    depths = layers_from_output(encoder)
+    frozen = {name for name, depth in depths.items() if frozen_blocks and depth >= trained_blocks}
+    return frozen | {name for name in depths if name.startswith(("attn_pool.", "head"))}
 
 
 def _is_frozen(part: nn.Module) -> bool:

@@ -12,6 +12,7 @@ from torch.nn.functional import batch_norm, layer_norm, linear, unfold
 
 from retlab.encoders.forward import summary, take
 from retlab.pretraining.critic import Critic
+from retlab.pretraining.lesion_training import lesion_loss
 from retlab.pretraining.model import PretrainingModel
 from retlab.pretraining.objectives.base import Batch
 
@@ -21,8 +22,12 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
     parts: Any = model.objectives
     settings, visible = next(iter(parts.values())).term.settings.loss, batch["visible"]
     mean, std = (values.view(3, -1)[:, :1, None] for values in (model.pixels.mean, model.pixels.std))
-    images = (batch["image"].permute(0, 3, 1, 2) - mean) / std
-    tokens, prefix = _encode(model.encoder, images, visible), model.encoder.num_prefix_tokens
+
+    def normalised(column: str) -> Tensor:
+        return (batch.get(column, batch["image"]).permute(0, 3, 1, 2) - mean) / std
+
+    images = normalised("image")
+    tokens, prefix = _encode(model.encoder, normalised("student_image"), visible), model.encoder.num_prefix_tokens
     student, terms = summary(model.encoder, tokens), {}
     side = _z_scored if settings.standardise_pairs else lambda features: features
 
@@ -37,8 +42,9 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
             target = layer_norm(target, target.shape[-1:], eps=1e-6)
         terms["reconstruction"] = (predicted - target).square().mean(-1).gather(1, batch["masked"]).mean()
     if part := parts.get("hmi"):
+        seen = normalised("second_image") if settings.hmi_second_image else images
         with torch.no_grad():
-            context = side(summary(part.teacher, _encode(part.teacher, images, batch["high_frequency"])))
+            context = side(summary(part.teacher, _encode(part.teacher, seen, batch["high_frequency"])))
         terms["hmi"] = -plain_estimate(part.hmi_critic, part.projection(side(student)), context)
     if (part := parts.get("aux")) and settings.aux_form == "mine":
         terms["aux"] = -plain_estimate(part.aux_critic, side(student), side(batch["auxiliary"]))
@@ -53,6 +59,10 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
         with torch.no_grad():
             each = [summary(part.start, _encode(part.start, images, visible, depth)) for depth in depths]
         terms["blocks"] = _squared_error(part.blocks_regression.head, student, torch.cat(each, 1))
+    if part := parts.get("lesions"):
+        terms["lesions"] = lesion_loss(part.lesion_head(tokens[:, prefix:]), take(batch["lesions"], visible))
+    if part := parts.get("start_views"):
+        terms["start_views"] = _squared_error(part.views_regression.head, student, batch["start_views"])
     return torch.stack([settings.terms()[name].weight * loss for name, loss in terms.items()]).sum()
 
 

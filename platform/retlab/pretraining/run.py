@@ -13,6 +13,7 @@ import torch
 
 from retlab import distributed
 from retlab.data.corpus import Corpus
+from retlab.data.stored_provenance import provenance_of_run
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.pretraining.batches import Batches, Targets
@@ -46,7 +47,7 @@ def train(
     """
     settings, leads = schedule.settings, distributed.rank() == 0
     report = send if leads else lambda _: None
-    encoder: Any = load_encoder(folder / "start")
+    encoder: Any = load_encoder(folder / "start").inheriting(provenance_of_run(folder))
     torch.manual_seed(settings.seed)
     widths = {name: features.shape[1] for name, features in targets.items()}
     model = PretrainingModel(encoder.model, encoder.preprocessing, settings, widths)

@@ -16,10 +16,11 @@ from retlab.errors import RetlabError, UserError, some_of
 from retlab.pretraining.batches import Batches
 from retlab.pretraining.model import PretrainingModel
 from retlab.pretraining.objectives.base import Batch
-from retlab.pretraining.objectives.catalogue import load_teachers, stream_stages
+from retlab.pretraining.objectives.catalogue import load_teachers, stream_stages, view_stages
+from retlab.pretraining.objectives.view_distillation import START_VIEWS
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
-from retlab.pretraining.stream import Columns, ViewStages
+from retlab.pretraining.stream import Columns
 
 TRIED_IMAGES = 16  # at most
 
@@ -38,12 +39,14 @@ def sample_step(
         name: teacher.project(random.random((count, teacher.width), np.float32))
         for name, teacher in (load_teachers(settings, encoder) if teachers is None else teachers).items()
     }
+    if settings.loss.start_views_weight:
+        targets[START_VIEWS] = random.random((count, settings.views.features), np.float32)
     widths = {name: features.shape[1] for name, features in targets.items()}
     model = PretrainingModel(encoder.model, encoder.preprocessing, settings, widths).to(device).train()
     size = settings.model.image_size * settings.train.oversampling
     images = random.integers(0, 256, (count, size, size, 3), np.uint8)
     rows: Columns = {"photograph": numbers, "epoch": 0 * numbers, "key": numbers, "image": images}
-    rows = ViewStages(settings, model.patch_size).augment(rows)
+    rows = view_stages(settings, model.patch_size).augment(rows)
     for name, stage in stream_stages(settings, model.patch_size).items():
         added = stage(rows)
         if wrong := [key for key, column in added.items() if np.shape(column)[:1] != (count,)]:

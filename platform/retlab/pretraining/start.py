@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from retlab.config.settings import PretrainSettings
+from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.preprocessing import Preprocessing
@@ -22,6 +23,7 @@ def starting_encoder(settings: PretrainSettings, size_setting: str = "model.imag
         encoder = load_encoder(
             model.encoder, image_size=model.image_size, pretrained=model.pretrained, model_args=model.encoder_args
         )
+    encoder = vit_alone(encoder)  # a run goes on from an earlier one's ViT, and learns its own views
     if not isinstance(encoder, TimmEncoder) or not can_see_patches_alone(encoder.model):
         raise UserError(f"model.encoder must be a plain ViT (timm's VisionTransformer), and '{model.encoder}' isn't.")
     patch_size = patch_size_of(encoder)

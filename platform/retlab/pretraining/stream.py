@@ -22,6 +22,7 @@ from retlab.encoders.preprocessing import Preprocessing
 
 Columns = dict[str, NDArray[Any]]
 Stage = Callable[[Columns], Columns]  # from rows to further columns for them
+SECOND = "second_"  # begins the names of the second augmentation's columns
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class ViewStages:
 
     settings: PretrainSettings
     patch_size: int
+    second_image: bool = False  # whether each photograph is augmented twice
+    has_further_stages: bool = False  # which need the augmented image, so that it can't be left to the device
 
     def decode(self, corpus: Corpus, epochs: Indices, photographs: Indices) -> Columns:
         square = Preprocessing(self.settings.model.image_size * self.settings.train.oversampling)
@@ -57,20 +60,22 @@ class ViewStages:
         }
 
     def augment(self, rows: Columns) -> Columns:
-        """Also draws `shuffled`, the patches in random order. The first ones are visible.
+        """Also draws `shuffled`, the patches in random order. The first ones are visible."""
+        pairs = zip(rows["epoch"], rows["key"], strict=True)
+        generators = [np.random.default_rng([self.settings.seed, epoch, key]) for epoch, key in pairs]
+        columns = self._draw(rows["image"], generators)
+        if self.second_image:
+            columns |= {SECOND + name: column for name, column in self._draw(rows["image"], generators).items()}
+        return rows | columns
 
-        With `train.views_on_device`, each view is only drawn, and the trainer applies it.
-        """
-        patches = (self.settings.model.image_size // self.patch_size) ** 2
-        views, shuffled = [], []
-        for epoch, key in zip(rows["epoch"], rows["key"], strict=True):
-            random = np.random.default_rng([self.settings.seed, epoch, key])
-            views.append(View.draw(random, self.settings.augment))
-            shuffled.append(random.permutation(patches))
-        if self.settings.train.views_on_device:
-            return rows | {"view": np.stack([view.as_numbers() for view in views]), "shuffled": np.stack(shuffled)}
-        images = apply_views(rows["image"], views, self.settings.train.oversampling)
-        return rows | {"image": images, "shuffled": np.stack(shuffled)}
+    def _draw(self, photographs: NDArray[np.uint8], generators: list[np.random.Generator]) -> Columns:
+        """One augmentation of each photograph: as `image`, or as the numbers of a `view` that the device applies."""
+        train, patches = self.settings.train, (self.settings.model.image_size // self.patch_size) ** 2
+        views = [View.draw(random, self.settings.augment) for random in generators]
+        shuffled = np.stack([random.permutation(patches) for random in generators])
+        if train.views_on_device and not self.has_further_stages:
+            return {"view": np.stack([view.as_numbers() for view in views]), "shuffled": shuffled}
+        return {"image": apply_views(photographs, views, train.oversampling), "shuffled": shuffled}
 
 
 def stream_without_ray(

@@ -1,20 +1,74 @@
-"""The time of a training step, without data or Ray."""
+"""How long the parts of a run take on a device, from a few rounds of each."""
 
 from __future__ import annotations
 
+import copy
+import itertools
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from retlab.config.settings import PretrainSettings
+from retlab.config.lesion_network import LesionNetworkSettings
+from retlab.config.settings import MOST_MIXED, PretrainSettings
+from retlab.data.corpus import Corpus
+from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.fast_cpu import fastest_attention
+from retlab.encoders.joined import INPUT, TEXTURED, WIDEST_READOUT, JoinedNetwork
+from retlab.encoders.precision import autocast, choose_dtype
+from retlab.pretraining.lesion_training import train_network, untrained_network
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.trainer import Trainer
 
-WARM_UP_STEPS, TIMED_STEPS = 2, {"cpu": 3, "cuda": 10, "mps": 5}
+WARM_UP_ROUNDS, TIMED_ROUNDS = 2, {"cpu": 3, "cuda": 10, "mps": 5}
+TIMED_PHOTOGRAPHS = {"cpu": 2, "cuda": 16, "mps": 8}  # whose views are read at once
+LARGEST_TIMED_CPU_PASS = 16
+TRAINED_VIEW_SHARE = 0.4  # of the time that the start's views take
+
+
+@dataclass(frozen=True)
+class Speed:
+    """One worker's seconds for each piece of work."""
+
+    training_image: float
+    photograph_views: float = 0
+    lesion_step: float = 0
+
+    def seconds(self, settings: PretrainSettings, steps: int, photographs: int, workers: int) -> float:
+        """Of a whole run whose cache is empty. `steps` is zero for a ViT that is left alone."""
+        views, images = settings.views, steps * settings.train.batch_size
+        seen = min(photographs, images or photographs)
+        mixed = min(seen, MOST_MIXED)
+        readings: float = seen if steps and settings.loss.start_views_weight else 0
+        if views.join and steps and views.keep_start:
+            readings = max(readings, mixed) + TRAINED_VIEW_SHARE * mixed
+        elif views.join:
+            readings += mixed
+        shared_out = images * self.training_image + readings * self.photograph_views
+        return shared_out / workers + views.lesion_steps_beside(steps) * self.lesion_step
+
+
+def measure_speed(
+    settings: PretrainSettings,
+    device: torch.device,
+    per_pass: int,
+    start: Encoder,
+    teachers: Mapping[str, Encoder],
+    corpus: Corpus | None,
+) -> Speed:
+    """Without a `corpus`, the lesion network isn't timed."""
+    count = max(2, min(per_pass, LARGEST_TIMED_CPU_PASS) if device.type == "cpu" else per_pass)
+    with torch.random.fork_rng(devices=[]):
+        training_image = seconds_per_step(settings, device, count, start, teachers) / count
+    if not settings.learns_views:
+        return Speed(training_image)
+    lesion_step = _seconds_per_lesion_step(settings, device, corpus) if corpus else 0
+    return Speed(training_image, _seconds_per_photograph_views(settings, device, start), lesion_step)
 
 
 def seconds_per_step(
@@ -24,11 +78,41 @@ def seconds_per_step(
     start: Encoder | None = None,
     teachers: Mapping[str, Encoder] | None = None,
 ) -> float:
-    """The median for one pass of `count` photographs, late in a run, when every term is on."""
+    """For one pass of `count` photographs, late in a run, when every term is on."""
     model, batch = sample_step(settings, device, count, start, teachers)
-    trainer, seconds = Trainer(model, Schedule(settings, 1000), device), []
-    for _ in range(WARM_UP_STEPS + TIMED_STEPS[device.type]):
+    trainer = Trainer(model, Schedule(settings, 1000), device)
+    return _median_seconds(lambda: dict(trainer.step(999, [batch])), device)
+
+
+@torch.no_grad()
+def _seconds_per_photograph_views(settings: PretrainSettings, device: torch.device, start: Encoder) -> float:
+    reader: Any = adapted(copy.deepcopy(start), readout=WIDEST_READOUT)
+    views = JoinedNetwork(reader.model, reader.preprocessing, TEXTURED).to(device)
+    lesions = untrained_network(LesionNetworkSettings.of_run(settings, 0)).model.to(device)
+    dtype, count = choose_dtype(settings.train.precision, device), TIMED_PHOTOGRAPHS[device.type]
+    images = torch.full((count, 3, INPUT.size, INPUT.size), 0.5, device=device)
+
+    def read() -> None:
+        with autocast(device, dtype), fastest_attention(views, device, dtype):
+            views.moments(images)
+            lesions(images).cpu()
+
+    return _median_seconds(read, device) / count
+
+
+def _seconds_per_lesion_step(settings: PretrainSettings, device: torch.device, corpus: Corpus) -> float:
+    wanted = LesionNetworkSettings.of_run(settings, 0)
+    encoder = untrained_network(wanted)
+    encoder.model.to(device)
+    losses = itertools.cycle(train_network(encoder, corpus, wanted))
+    return _median_seconds(lambda: next(losses), device)
+
+
+def _median_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """`work` must read its result, which waits for the device."""
+    seconds = []
+    for _ in range(WARM_UP_ROUNDS + TIMED_ROUNDS[device.type]):
         began = time.perf_counter()
-        dict(trainer.step(999, [batch]))  # reading the metrics waits for the device
+        work()
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds[WARM_UP_STEPS:])
+    return statistics.median(seconds[WARM_UP_ROUNDS:])

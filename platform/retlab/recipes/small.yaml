@@ -1,7 +1,15 @@
-# For a laptop or one GPU. In so short a run, training the ViT has gained nothing (docs/results.md), so it is left alone.
 extends: small-vit
+augment: {min_scale: 0.8, brightness: 0.15, contrast: 0.15, saturation: 0.15}
+loss:
+  hmi_weight: 0.01
+  blocks_weight: 0
+  lesions_weight: 1
+  start_views_weight: 2
+train:
+  epochs: auto
+export: {ema: false}
 views:
   join: true
   textures: true
-  train_vit: false
+  keep_start: true
   features: 1024

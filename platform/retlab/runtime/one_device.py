@@ -22,13 +22,17 @@ MOST_THREADS = 4
 
 
 def on_one_device(
-    cluster: Cluster, work: Callable[[torch.device], Iterator[Report]], device: Device, title: str
+    cluster: Cluster,
+    work: Callable[[torch.device], Iterator[Report]],
+    device: Device,
+    title: str,
+    threads: int | None = None,
 ) -> Iterator[Report]:
     """What `work` yields, as it comes. On a cluster it is a task with resources of its own, and never the driver."""
     capacity = cluster.capacity_for(device)
     use_gpu = capacity.uses_gpu(device)
     largest_node = max(node.cpus for node in capacity.for_gpus(int(use_gpu)).nodes)
-    threads = 1 if use_gpu else min(MOST_THREADS, largest_node)
+    threads = threads or (1 if use_gpu else min(MOST_THREADS, largest_node))
     plan = WorkerPlan(1, use_gpu, threads, data_tasks=0, on_mps=device == "mps")
     if cluster.is_local() and not (use_gpu and ray.is_initialized()):
         yield from _computed(work, plan.device)
@@ -38,9 +42,10 @@ def on_one_device(
     say(f"{title} on {plan}.")
 
     def task() -> Iterator[Report]:
-        torch.set_num_threads(threads)
+        torch.set_num_threads(plan.cpus_per_worker)
         yield from _computed(work, plan.device)
 
+    # The default strategy keeps it outside a search trial's placement group, which has room for the trial alone.
     remote = ray.remote(num_cpus=threads, num_gpus=plan.gpus, scheduling_strategy="DEFAULT")(_calling)
     references = remote.remote(with_plugins(task))
     with explained_failures():

@@ -121,6 +121,11 @@ class WorkerPlan:
         return self.workers * self.use_gpu
 
     @property
+    def cores(self) -> int | None:
+        """That train, or None where GPUs do."""
+        return self.workers * self.cpus_per_worker if self.device == "cpu" else None
+
+    @property
     def device(self) -> str:
         """What computes."""
         return "mps" if self.on_mps else "cuda" if self.use_gpu and not is_rehearsal() else "cpu"

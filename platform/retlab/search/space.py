@@ -82,7 +82,7 @@ def load_space(space: PathLike, overrides: Overrides = None) -> Space:
         raise UserError(f"{file} must have either `tpe`, or `rows` or `grid`. See docs/search.md.")
     beside = file.parent / written.search.recipe
     recipe = load_recipe(beside if beside.is_file() else written.search.recipe, written.set)
-    base = resolve(PretrainSettings, changes, recipe.without_views().model_dump())
+    base = resolve(PretrainSettings, changes, recipe.model_dump())
     if any(key.startswith("views.") for key in (*changes, *written.tpe, *flatten(written.grid))):
         raise UserError("A search compares ViTs alone, so it takes no `views.` setting. Give it to `pretrain`.")
     ranges = {key: _range(key, bounds, base) for key, bounds in written.tpe.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -28,29 +28,15 @@ class Candidate:
 
 def candidates_from(source: Encoder, offer_cls: bool) -> Iterator[Candidate]:
     """The simplest first, which wins a tie. `offer_cls` is for a source whose read-out the user didn't ask for."""
-    if type(source.model) is JoinedNetwork:  # textures are too wide to offer unmixed
-        yield from _joined(source, source.model)
-        return
-    name, width = f"{source.name}, {source.preprocessing.size} px", source.width
-    if offer_cls and isinstance(source.model, ReadOut):
+    network = source.model
+    size = network.fit.size if isinstance(network, JoinedNetwork) else source.preprocessing.size
+    name, width = f"{source.name}, {size} px", source.width
+    if offer_cls and isinstance(network, ReadOut):
         plain = adapted(source, readout="cls")
         yield Candidate(f"{name}, cls", source, plain, np.arange(plain.width), _even(plain.width))
-    yield Candidate(f"{name}, {source.readout}", source, source, np.arange(width), _even(width))
-
-
-def _joined(given: Encoder, network: JoinedNetwork) -> Iterator[Candidate]:
-    source = replace(given, model=JoinedNetwork(network.whole, network.fit, network.disc, network.lesions))  # unmixed
-    name, widths = f"{source.name}, {network.fit.size} px", network.widths()
-    columns = dict(zip(widths, np.split(np.arange(sum(widths.values())), np.cumsum([*widths.values()])), strict=False))
-    for disc in dict.fromkeys((False, network.disc)):
-        for lesions in dict.fromkeys((None, network.lesions)):
-            part = JoinedNetwork(network.whole, network.fit, disc, lesions)
-            encoder, (_, *others) = replace(source, model=part), part.widths()
-            if not others:
-                usual = int(source.backbone.num_features)  # type: ignore[arg-type]
-                yield Candidate(f"{name}, cls", source, encoder, columns["whole"], (columns["whole"] < usual) / usual)
-            own = np.concatenate([columns[view] for view in part.widths()])
-            yield Candidate(f"{name}, {' + '.join([network.whole.name, *others])}", source, encoder, own, part.shares())
+    is_unmixed = isinstance(network, JoinedNetwork) and network.mixing() is None
+    shares = network.shares() if is_unmixed else _even(width)  # type: ignore[operator]
+    yield Candidate(f"{name}, {source.readout}", source, source, np.arange(width), shares)
 
 
 def _even(width: int) -> Floats:

@@ -11,17 +11,18 @@ from retlab.data.selection import Selection
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.forward import is_timm_vit, is_vit
-from retlab.encoders.joined import WIDEST_READOUT
+from retlab.encoders.joined import TEXTURED, WIDEST_READOUT
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.names import split_options
-from retlab.encoders.timm_models import TimmEncoder, join_views
+from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
 from retlab.runtime.cluster import Cluster
 from retlab.study.candidates import Candidate, candidates_from
 from retlab.workflows.features import EncoderLike, as_encoder
-from retlab.workflows.lesion_network import train_lesion_network
+from retlab.workflows.lesion_network import cached_lesion_network
+from retlab.workflows.views import ViewLearner
 
-USUAL_SIZE = 224
+USUAL_SIZE, MIXED_FEATURES = 224, 1024
 
 
 def named_candidates(given: EncoderLike, settings: FitSettings) -> Iterator[Candidate]:
@@ -48,10 +49,16 @@ def view_candidates(
     cluster: Cluster, vits: list[TimmEncoder], selection: Selection, settings: FitSettings
 ) -> list[Candidate]:
     """Each ViT with its views, which are learnt from the selected photographs, without their labels."""
-    views = settings.views
-    network = load_encoder(views.lesions) if isinstance(views.lesions, str) else None
-    if views.lesions is True:
+    views, how = settings.views, settings.features
+    if isinstance(views.lesions, str):
+        lesions = load_encoder(views.lesions)
+    elif views.lesions:
         wanted = LesionNetworkSettings(seed=settings.seed, network=views.network)
-        network, _ = train_lesion_network(cluster, selection.corpus, wanted, settings.features.device)
-    joined = [join_views(adapted(vit, readout=WIDEST_READOUT), views.disc, network) for vit in vits]
-    return [candidate for encoder in joined for candidate in candidates_from(encoder, offer_cls=True)]
+        lesions, _ = cached_lesion_network(cluster, selection, wanted, how.device)
+    else:
+        lesions = None
+    is_wanted = {"disc texture": views.disc, "lesions": lesions is not None}
+    parts = {part: weight for part, weight in TEXTURED.items() if is_wanted.get(part, True)}
+    learner = ViewLearner(cluster, selection, MIXED_FEATURES, settings.seed, how.device, how.precision)
+    joined = [learner.join(vit, parts, lesions) for vit in vits]
+    return [candidate for encoder in joined for candidate in candidates_from(encoder, offer_cls=False)]

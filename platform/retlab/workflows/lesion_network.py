@@ -4,22 +4,52 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors.torch import load, save
 
+from retlab import workspace
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.settings import Device
 from retlab.data.corpus import Corpus
+from retlab.data.provenance import Provenance, record_training
+from retlab.data.selection import Selection
+from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.pretraining.lesion_training import train_network, untrained_network
+from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.one_device import on_one_device
+from retlab.workflows.jobs import Job, run_job
 
 TITLE = "Training the lesion network"
 AVERAGED_STEPS = 50
+
+
+def cached_lesion_network(
+    cluster: Cluster, selection: Selection, settings: LesionNetworkSettings, device: Device
+) -> tuple[TimmEncoder, list[float]]:
+    """It sees no label, so one serves every job on the same photographs. Jobs that need the same one take turns."""
+    inputs = {
+        "settings": settings.recorded({"cluster", "prepare"}) | {"lesions": settings.lesions.decisive()},
+        "photographs": fingerprint(
+            selection.table.select(["fingerprint", "patient"]).sort_by("fingerprint").to_pydict()
+        ),
+    }
+    folder = workspace.cache_folder() / f"lesions/{fingerprint(inputs)}"
+
+    def work(_: Job) -> None:
+        record_training(folder, selection.table, Provenance()).write(folder)
+        encoder, losses = train_lesion_network(cluster, selection.corpus, settings, device)
+        (folder / "losses.json").write_json(losses)
+        encoder.save(folder / "encoder")
+
+    run_job(folder, "run", inputs, work, wait=True)
+    network: Any = load_encoder(folder)
+    return network, list((folder / "losses.json").read_json())
 
 
 def train_lesion_network(

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from retlab import tracking
 from retlab.config.loading import to_yaml
@@ -18,18 +17,21 @@ from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.lesions import SHEET, contact_sheet
-from retlab.data.read_plan import ReadPlan
+from retlab.data.provenance import record_training
+from retlab.data.read_plan import Indices, ReadPlan
 from retlab.data.selection import Selection
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.joined import INPUT
 from retlab.encoders.loading import load_encoder
-from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Started, Stepped
+from retlab.pretraining.length import run_length
 from retlab.pretraining.objectives.catalogue import load_teachers
+from retlab.pretraining.objectives.view_distillation import START_VIEWS
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import patch_size_of, starting_encoder
-from retlab.records import Record, flatten
+from retlab.records import Record, read_record, unrefined
 from retlab.reports.terminal import Advance, progress_bar, say, warn
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.compat import keep_ray_data_statistics_here
@@ -40,8 +42,10 @@ from retlab.runtime.tasks import Shared
 from retlab.runtime.workers import run_workers
 from retlab.storage import Location
 from retlab.workflows.features import Features, features_of
+from retlab.workflows.forecast import forecast
 from retlab.workflows.gpu_fit import Hardware, await_hardware, fitted_to_gpus, memory_on_gpu
 from retlab.workflows.jobs import Job, Summary
+from retlab.workflows.run_views import RunViews
 from retlab.workflows.training_worker import TrainingJob
 
 if TYPE_CHECKING:
@@ -74,28 +78,35 @@ class PretrainingSession:
         self.summary: dict[str, Any] = {}
         self._waits: list[float] = []  # each step's share
 
-    def validate_on(self, datasets: list[Dataset]) -> None:
+    def validate_on(self, datasets: list[Dataset], earlier: Record | None) -> None:
         if datasets:
             from retlab.workflows.validation import Validation  # imports scikit-learn
 
             self.validation = Validation(datasets, self.settings)
+            self.validation.hold_out([self.start, *self.teachers.values()], earlier)
 
     def run(self, job: Job, datasets: list[Dataset], selection: Selection) -> Summary:
         exported, scores = "", dict[str, float | None]()
         if self.settings.views.train_vit:
-            self.train(job, datasets, selection, schedule := self.schedule_for(selection))
+            self.train(job, datasets, selection, self.schedule_for(selection))
             if self.validation:
                 exported, scores = self.validation.export_best(self.cluster, self.folder)
-            self._add_views(selection.corpus, schedule.steps)
+            if self.settings.views.join:
+                self.views.write_encoder()
         else:
             self._learn_views_alone(job, datasets, selection)
+        self.summary["joined_views"] = self.settings.views.join
         if self.validation:
             self.summary["validation"] = self.validation.judge(self.cluster, self.folder, job.tracker, exported, scores)
         return self.summary
 
     def schedule_for(self, selection: Selection) -> Schedule:
-        train = self.settings.train
-        return Schedule(self.settings, train.steps or train.epochs * (len(selection.corpus) // train.batch_size))
+        """A resumed run keeps the length that it began with, on any hardware."""
+        begun = read_record(self.folder)
+        steps = begun.details.get("steps") if begun else None
+        return Schedule(
+            self.settings, steps or run_length(self.settings.train, len(selection.corpus), self.resources.cores)
+        )
 
     def train(self, job: Job, datasets: list[Dataset], selection: Selection, schedule: Schedule) -> Summary:
         hardware = self._reserve(schedule, selection.corpus)
@@ -103,6 +114,7 @@ class PretrainingSession:
         settings = fitted_to_gpus(self.settings, self.resources.workers, hardware, job.record, memory)
         schedule, train, corpus = replace(schedule, settings=settings), settings.train, selection.corpus
         plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
+        job.record.details["steps"] = schedule.steps
         self._write_inputs(job.record, datasets, selection)
         self.summary = {
             "steps": schedule.steps,
@@ -116,7 +128,22 @@ class PretrainingSession:
             "accumulation": train.accumulation,
             "last_metrics": {},
         }
-        targets = {name: self._targets(one, corpus, plan, schedule.steps) for name, one in self.teachers.items()}
+        if not self.resuming:
+            say(forecast(self.cluster, schedule, self.resources, self.start, self.teachers, corpus))
+
+        used = plan.photographs_used(schedule.steps)
+        # A trial run of a few steps learns its views from the few photographs that it sees.
+        seen = selection.take(used) if 2 * len(used) < len(corpus) else selection
+        self.views = RunViews(self.cluster, self.folder, settings, seen, schedule.steps)
+        teachers = self.teachers | ({START_VIEWS: self.views.of_start()} if settings.loss.start_views_weight else {})
+        targets = {name: self._targets(teacher, corpus, used) for name, teacher in teachers.items()}
+        if power := settings.loss.start_views_whitening * bool(settings.loss.start_views_weight):
+            rows = targets[START_VIEWS][used].astype(np.float64)
+            variances, directions = np.linalg.eigh(np.cov(rows.T))
+            variances = variances.clip(min=1e-4 * variances.mean())
+            targets[START_VIEWS] = (
+                targets[START_VIEWS] @ (directions / variances ** (power / 2)) @ directions.T
+            ).astype(np.float32)
         corpus = held_in_memory(corpus, reads=self.summary["images_seen"])
         shared = Shared((corpus, plan)), Shared(targets), Shared(self.validation and self.validation.corpus)
         work = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
@@ -128,32 +155,34 @@ class PretrainingSession:
 
     def _learn_views_alone(self, job: Job, datasets: list[Dataset], selection: Selection) -> None:
         """The summary's hardware is the lesion network's, which is all that is trained."""
-        say("The ViT is left as it is, and further views are learnt. To train it too, --set views.train_vit=true.")
+        say("This recipe leaves the ViT as it is, and learns its views. The recipe `small` trains it too.")
         self._write_inputs(job.record, datasets, selection)
-        began, count, cpu = time.monotonic(), len(selection.corpus), torch.device("cpu")
-        self.summary = {"steps": 0, "images_seen": 0, "workers": 0, "data_wait_share": 0.0, "last_metrics": {}}
-        self.summary |= {"photographs": count, "synthetic": all(dataset.synthetic for dataset in datasets)}
-        precision = str(choose_dtype("auto", cpu)).removeprefix("torch.")
-        self.summary |= {"device": cpu.type, "trained_on": "CPUs", "precision": precision}
+        began, count, plan = time.monotonic(), len(selection.corpus), replace(self.resources, workers=1)
+        self.summary = {
+            "steps": 0,
+            "images_seen": 0,
+            "photographs": count,
+            "synthetic": all(dataset.synthetic for dataset in datasets),
+            "workers": 0,
+            "gpus": plan.gpus,
+            "device": plan.device,
+            "trained_on": str(plan),
+            "precision": self.settings.train.precision,
+            "data_wait_share": 0.0,
+        }
+        self.views = RunViews(self.cluster, self.folder, self.settings, selection, vit_steps=0)
         with self._tracked(job, self.settings, datasets) as tracked:
-
-            def log(metrics: dict[str, float], step: int) -> None:
-                tracked.log_metrics(metrics, step)
-                self.summary["last_metrics"] = metrics
-
-            self._add_views(selection.corpus, 0, log)
+            _, losses = self.views.lesions
+            for step, loss in enumerate(losses, 1):
+                tracked.log_metrics({"loss/lesions": loss}, step)
+            self.views.write_encoder()
+        self.summary["last_metrics"] = {"loss/lesions": losses[-1]}
         self.summary["images_per_second"] = count / (time.monotonic() - began)
-
-    def _add_views(self, corpus: Corpus, vit_steps: int, log: Any = None) -> None:
-        if self.settings.views.join:
-            from retlab.workflows.views import add_views  # imports scikit-learn
-
-            add_views(self.cluster, self.folder, self.settings, corpus, vit_steps, log)
-            self.summary["joined_views"] = True
 
     @contextlib.contextmanager
     def _tracked(self, job: Job, settings: PretrainSettings, datasets: list[Dataset]) -> Iterator[tracking.RunLog]:
-        parameters = flatten(settings.model_dump(mode="json")) | {"data": ", ".join(data.name for data in datasets)}
+        parameters = tracking.pretraining_parameters(settings, job.record.details.get("recipe"))
+        parameters |= {"data": ", ".join(dataset.name for dataset in datasets)}
         tags = tracking.job_tags("pretrain", self.folder, self.summary["synthetic"])
         tags["retlab.trained_on"] = self.summary["trained_on"]
         with job.tracked(parameters, tags) as tracked:
@@ -175,24 +204,25 @@ class PretrainingSession:
     def _write_inputs(self, record: Record, datasets: list[Dataset], selection: Selection) -> None:
         weights = {name: one.fingerprint for name, one in ({"start": self.start} | self.teachers).items()}
         before = record.details["weights"] if self.resuming and "weights" in record.details else weights
-        if changed := [name for name in weights if before.get(name) != weights[name]]:
+        if changed := [name for name in weights if before.get(name) not in (weights[name], unrefined(weights[name]))]:
             raise UserError(
                 f"The weights of the {changed[0]} encoder have changed since {self.folder} began. Choose another --out."
             )
         record.details["weights"] = before
-        record.details.setdefault("start_trained_on", self.start.origin.datasets)
         record.details["datasets"] = [{"name": data.name, "fingerprint": data.fingerprint} for data in datasets]
         (self.folder / "config.yaml").write_text(to_yaml(self.settings))
         if not self.resuming:
-            (self.folder / "photographs.parquet").write_table(selection.table)
-            if self.settings.loss.lesions_weight:
-                size, kinds = self.settings.model.image_size, self.settings.lesions.planted()
+            inherited = self.start.inheriting(*(teacher.provenance for teacher in self.teachers.values())).provenance
+            record_training(self.folder, selection.table, inherited).write(self.folder)
+            if self.settings.loss.lesions_weight or self.settings.learns_views:
+                size = INPUT.size if self.settings.learns_views else self.settings.model.image_size
+                kinds = self.settings.lesions.planted()
                 (self.folder / SHEET).write_bytes(contact_sheet(selection.corpus, size, kinds))
             self.start.save(self.folder / "start")
 
-    def _targets(self, teacher: Encoder, corpus: Corpus, plan: ReadPlan, steps: int) -> Features:
+    def _targets(self, teacher: Encoder, corpus: Corpus, used: Indices) -> Features:
         """Of the unaugmented photographs, once each. A run of less than an epoch needs only some."""
-        used, train = plan.photographs_used(steps), self.settings.train
+        train = self.settings.train
         found = teacher.project(features_of(self.cluster, teacher, corpus.take(used), train.device, train.precision))
         features = np.zeros((len(corpus), found.shape[1]), np.float32)
         features[used] = found

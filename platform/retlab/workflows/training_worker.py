@@ -10,10 +10,9 @@ import torch
 
 from retlab import distributed
 from retlab.encoders.fast_cpu import keeping_freed_memory
-from retlab.pretraining.objectives.catalogue import stream_stages
+from retlab.pretraining.objectives.catalogue import stream_stages, view_stages
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
-from retlab.pretraining.stream import ViewStages
 from retlab.runtime.channel import Channel
 from retlab.runtime.resources import WorkerPlan
 from retlab.runtime.stream import training_stream
@@ -33,7 +32,7 @@ class TrainingJob:
     validation: Any  # Shared: the Corpus of --eval, or None
 
     def __call__(self, device: torch.device, channel: Channel) -> None:
-        stages, rank = ViewStages(self.schedule.settings, self.patch_size), distributed.rank()
+        stages, rank = view_stages(self.schedule.settings, self.patch_size), distributed.rank()
         own = stream_stages(self.schedule.settings, self.patch_size)
         with keeping_freed_memory(device), contextlib.ExitStack() as end:
 

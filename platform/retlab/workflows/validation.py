@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,24 +14,29 @@ from retlab.config.evaluation import EvaluateSettings, ScoredPart
 from retlab.config.loading import resolve
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
+from retlab.data.selection import HeldOut
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.joined import JOINED
 from retlab.encoders.loading import load_encoder
 from retlab.evaluation.fitting import probe_fit
+from retlab.evaluation.held_out import on_held_out_patients
+from retlab.evaluation.overlap import leave_out_seen
 from retlab.evaluation.plan import Cohort, make_plan
 from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.splits import Budget
 from retlab.pretraining.exports import CANDIDATES, candidates_of
+from retlab.records import Record
 from retlab.runtime.cluster import Cluster
 from retlab.stats.bootstrap import mean_of_defined
 from retlab.stats.metrics import PRIMARY, measure
 from retlab.storage import Location
-from retlab.tracking import Tracker
+from retlab.tracking import Tracker, mlflow_name
 from retlab.workflows.evaluation import run_evaluation
 from retlab.workflows.evaluation_grid import by_dataset, needed_photographs
 from retlab.workflows.features import Features, features_of, remember_features
 
 MACRO_AUROC = "validation/macro_auroc"
+HELD_OUT_SHARE = 1 / 3  # of the patients of a dataset that has no `val` split
 AVERAGED = ("auroc", "auprc", "r2", "held_out_auroc")
 
 
@@ -50,6 +54,8 @@ class Validation:
     ) -> None:
         changes = {
             "seed": settings.seed,
+            "separate_patient_ids": settings.separate_patient_ids,
+            "allow_pretraining_overlap": settings.allow_pretraining_overlap,
             "splits.score_on": score_on,
             "features": {"device": settings.train.device, "precision": settings.train.precision},
             "tracking.experiment": settings.tracking.experiment,
@@ -57,6 +63,16 @@ class Validation:
         self.plan = make_plan(datasets, (), tasks, resolve(EvaluateSettings, changes))
         self.corpus = needed_photographs(self.plan)
         self._measured: dict[str, dict[str, float]] = {}  # by the weights' fingerprint
+
+    def hold_out(self, inherited_from: Sequence[Encoder], earlier: Record | None) -> None:
+        """Score every task on one set of patients, whom neither the run's start nor its teachers have seen."""
+        self.plan = on_held_out_patients(self.plan, HELD_OUT_SHARE)
+        leave_out_seen(self.plan, inherited_from, earlier)
+        self.corpus = needed_photographs(self.plan)
+
+    def scored_rows(self) -> list[HeldOut]:
+        """What the run mustn't train on."""
+        return [(dataset, self.plan.rows(name, tested_only=True)) for name, dataset in self.plan.datasets.items()]
 
     def describe(self) -> str:
         part = self.plan.settings.splits.score_on
@@ -74,15 +90,19 @@ class Validation:
 
     def measure(self, features: Features) -> dict[str, float]:
         spread = by_dataset(self.plan, features)
-        defined: dict[str, list[float]] = defaultdict(list)
+        defined: dict[str, list[tuple[Cohort, float]]] = defaultdict(list)
         metrics: dict[str, float] = {}
         for cohort in self.plan.cohorts:
             found = self._scores(cohort, spread)
-            key = "/".join(re.sub(r"[^\w-]+", "_", part) for part in ("validation", cohort.dataset, cohort.task.name))
+            dataset, task = (mlflow_name(part.replace("/", " ")) for part in (cohort.dataset, cohort.task.name))
+            key = f"validation/{dataset}/{task}"
             metrics |= {f"{key}/{name}": found[name] for name in {PRIMARY[cohort.task.kind], "auroc"} & found.keys()}
             for name in (name for name in AVERAGED if not math.isnan(found.get(name, math.nan))):
-                defined[name].append(found[name])
-        return metrics | {f"validation/macro_{name}": float(np.mean(values)) for name, values in defined.items()}
+                defined[name].append((cohort, found[name]))
+        for name, pairs in defined.items():
+            cohorts, values = zip(*pairs, strict=True)
+            metrics[f"validation/macro_{name}"] = float(np.average(values, weights=self.plan.weights(cohorts)))
+        return metrics
 
     def export_best(self, cluster: Cluster, run: Location) -> tuple[str, dict[str, float | None]]:
         """Make the best of the probed encoders `encoder/`. Returns its name, and the score of each."""

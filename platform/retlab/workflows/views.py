@@ -1,96 +1,139 @@
-"""The last stage of a run: its ViT is joined to further views and to a lesion network. No label is read."""
+"""Learning the joined views from unlabelled photographs, for `pretrain` and `fit` alike.
+
+Three things are learnt: the lesion network, each texture's directions, and the mixing of all the features.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
+from safetensors.torch import load, save
 
-from retlab.config.lesion_network import LesionNetworkSettings, NetworkSettings
-from retlab.config.settings import MOST_MIXED, PretrainSettings
+from retlab import workspace
+from retlab.config.settings import MOST_MIXED, Device, Precision
 from retlab.data.corpus import Corpus
-from retlab.data.lesions import SHEET, contact_sheet
 from retlab.data.read_plan import Indices
-from retlab.encoders.adapting import adapted
+from retlab.data.selection import Selection
+from retlab.encoders.adapting import adapted, vit_alone
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.joined import WIDEST_READOUT
-from retlab.encoders.loading import load_encoder
+from retlab.encoders.fast_cpu import fastest_attention
+from retlab.encoders.joined import TRAINED, VIEWS, WIDEST_READOUT, JoinedNetwork, Parts
+from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.mixing import fit_mixing
+from retlab.encoders.precision import autocast, choose_dtype
 from retlab.encoders.texture import fit_basis
-from retlab.encoders.textured import POOLINGS
-from retlab.encoders.timm_models import CONFIG, LESIONS, join_views
-from retlab.pretraining.lesion_training import train_network, untrained_network
-from retlab.reports.terminal import progress_bar
+from retlab.encoders.timm_models import TimmEncoder, with_views
+from retlab.encoders.weights import Tensors
+from retlab.errors import UserError
+from retlab.records import fingerprint
 from retlab.runtime.actors import map_rows
 from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
-from retlab.workflows.features import features_of, remember_features
+from retlab.runtime.one_device import on_one_device
+from retlab.workflows.features import Features, features_of, remember_features
 
-LESION_STEPS_PER_STEP = 15  # so that a trial run of a few steps stays short
 MOST_FOR_BASES = 256  # photographs
 
 
-def add_views(
-    cluster: Cluster,
-    run: Location,
-    settings: PretrainSettings,
-    corpus: Corpus,
-    vit_steps: int,
-    log: Callable[[dict[str, float], int], None] | None = None,
-) -> None:
-    """Writes `encoder/`. `vit_steps` is zero for a ViT that was left alone. `log` gets the lesion network's losses."""
-    whole: Any = adapted(load_encoder(run / ("encoder" if vit_steps else "start")), readout=WIDEST_READOUT)
-    lesions, train = _lesion_network(run / f"encoder/{LESIONS}", settings, corpus, vit_steps, log), settings.train
-    (run / SHEET).write_bytes(contact_sheet(corpus, lesions.preprocessing.size, settings.lesions.planted()))
-    rows = np.random.default_rng(settings.seed).permutation(len(corpus))[: vit_steps * train.batch_size or None]
-    sample = corpus.take(rows[:MOST_MIXED])
-    bases = _bases(cluster, whole, corpus.take(rows[:MOST_FOR_BASES]), settings) if settings.views.textures else None
-    unmixed: Any = join_views(whole, True, lesions, bases=bases)
-    features = features_of(cluster, unmixed, sample, train.device, train.precision)
-    mixing = fit_mixing(features, unmixed.model.shares(), settings.views.features, settings.seed)
-    join_views(whole, True, lesions, mixing, bases).save(run / "encoder")
-    mixed = (features - mixing["centre"].numpy()) @ mixing["weight"].numpy()
-    remember_features(load_encoder(run / "encoder").fingerprint, train.precision, sample, mixed)  # for an evaluation
+@dataclass(frozen=True)
+class ViewLearner:
+    """Gives a ViT its views. The costly steps are cached, so a second job on the same photographs is quick."""
 
+    cluster: Cluster
+    selection: Selection
+    width: int  # of the mixed features
+    seed: int
+    device: Device
+    precision: Precision
 
-def _lesion_network(
-    folder: Location,
-    settings: PretrainSettings,
-    corpus: Corpus,
-    vit_steps: int,
-    log: Callable[[dict[str, float], int], None] | None,
-) -> Encoder:
-    """Saved as soon as it is trained, for a run that is interrupted afterwards."""
-    if not (folder / CONFIG).is_file():
-        steps = settings.views.lesion_steps
-        steps = min(steps, LESION_STEPS_PER_STEP * vit_steps or steps)
-        network = NetworkSettings(steps=steps, width=settings.views.lesion_width)
-        wanted = LesionNetworkSettings(seed=settings.seed, lesions=settings.lesions, network=network)
-        encoder = untrained_network(wanted)
-        with progress_bar("Training the lesion network", steps) as advance:
-            for step, loss in enumerate(train_network(encoder, corpus, wanted), 1):
-                advance(step, "")
-                if log:
-                    log({"loss/lesions": loss}, step)
-        encoder.save(folder)
-    return load_encoder(folder)
+    def join(self, vit: Encoder, parts: Parts, lesions: Encoder | None) -> TimmEncoder:
+        """An encoder of these parts, which shares `vit`'s weights."""
+        unmixed = self._unmixed(vit, parts, lesions)
+        unmixed = unmixed.inheriting(lesions.provenance) if lesions else unmixed
+        return self._mixed(unmixed, self._features(unmixed))
 
+    def add_trained_view(self, views: TimmEncoder, trained_vit: Encoder) -> TimmEncoder:
+        """The start's `views`, and beside them the whole photograph as the trained ViT reads it."""
+        start_network: Any = views.model
+        start = with_views(views, start_network.changed(mixing=None))
+        trained = self._unmixed(trained_vit, TRAINED, None)
+        trained_network: Any = trained.model
+        both = start_network.changed(
+            whole=trained_network.whole,
+            start=start_network.whole,
+            parts=start_network.parts | trained_network.parts,
+            bases=start_network.bases() | trained_network.bases(),
+            mixing=None,
+        )
+        features = np.hstack([self._features(start), self._features(trained)])
+        return self._mixed(with_views(trained, both).inheriting(views.provenance), features)
 
-def _bases(cluster: Cluster, whole: Any, sample: Corpus, settings: PretrainSettings) -> dict[str, Tensor]:
-    work = functools.partial(_moments, join_views(whole, True, None, bases={}).image_side(), sample)
-    blocks = map_rows(cluster, work, len(sample), settings.train.device, "Learning the textures' directions")
-    found = [moments for _, moments in sorted(blocks, key=lambda block: block[0][0])]  # so that every run sums alike
-    totals = {view: torch.stack([moments[view] for moments in found]).sum(0) for view in POOLINGS}
-    return {view: fit_basis(totals[view], pooling.directions) for view, pooling in POOLINGS.items()}
+    def _unmixed(self, vit: Encoder, parts: Parts, lesions: Encoder | None) -> TimmEncoder:
+        finder = lesions.model if lesions else None
+        if lesions and not isinstance(finder, LesionNetwork):
+            raise UserError(f"'{lesions.name}' isn't a lesion network. `retlab lesions` trains one.")
+        reader: Any = adapted(vit_alone(vit), readout=WIDEST_READOUT)
+        without_bases = JoinedNetwork(reader.model, reader.preprocessing, parts)
+        bases = self._bases(with_views(reader, without_bases)) if without_bases.textured else None
+        return with_views(reader, JoinedNetwork(reader.model, reader.preprocessing, parts, finder, bases))  # type: ignore[arg-type]
+
+    def _bases(self, reader: TimmEncoder) -> Tensors:
+        """Each texture's directions."""
+        sample = self._sample(MOST_FOR_BASES)
+        key = fingerprint([reader.fingerprint, self.precision, sample.fingerprint.astype(str).tolist()])
+        file = workspace.cache_folder() / f"textures/{key}.safetensors"
+        if not file.is_file():
+            work = functools.partial(_token_moments, reader.image_side(), sample, self.precision)
+            blocks = map_rows(self.cluster, work, len(sample), self.device, "Learning the textures' directions")
+            in_order = sorted(blocks, key=lambda block: block[0][0])  # so that every run sums alike
+            totals = _summed([moments for _, moments in in_order])
+            file.write_bytes(save({view: fit_basis(totals[view], VIEWS[view].directions) for view in totals}))
+        return load(file.read_bytes())
+
+    def _features(self, unmixed: Encoder) -> Features:
+        return features_of(self.cluster, unmixed, self._sample(MOST_MIXED), self.device, self.precision)
+
+    def _mixed(self, unmixed: TimmEncoder, features: Features) -> TimmEncoder:
+        network: Any = unmixed.model
+        work = functools.partial(_mix, features, network.shares(), self.width, self.seed)
+        device = "cpu" if self.device == "mps" else self.device  # which has no eigenvalue solver
+        ((mixing, mixed_features),) = on_one_device(self.cluster, work, device, "Mixing the views")
+        encoder = with_views(unmixed, network.changed(mixing=mixing)).inheriting(self.selection.provenance)
+        remember_features(encoder.fingerprint, self.precision, self._sample(MOST_MIXED), mixed_features)
+        return encoder
+
+    def _sample(self, most: int) -> Corpus:
+        """A larger sample holds every smaller one."""
+        corpus = self.selection.corpus
+        return corpus.take(np.random.default_rng(self.seed).permutation(len(corpus))[:most])
 
 
 @torch.no_grad()
-def _moments(encoder: Encoder, corpus: Corpus, rows: Indices, device: torch.device) -> dict[str, Tensor]:
+def _token_moments(
+    encoder: Encoder, corpus: Corpus, precision: Precision, rows: Indices, device: torch.device
+) -> Tensors:
     network: Any = encoder.model.to(device)
-    pixels = (torch.tensor(encoder.stored_pixels(corpus, batch), device=device) for batch in encoder.batches(rows))
-    found = [network.moments(encoder.normalise(batch)) for batch in pixels]
-    return {view: torch.stack([moments[view] for moments in found]).sum(0).cpu() for view in POOLINGS}
+    dtype, found = choose_dtype(precision, device), []
+    for batch in encoder.batches(rows):
+        pixels = torch.tensor(encoder.stored_pixels(corpus, batch), device=device)
+        with autocast(device, dtype), fastest_attention(network, device, dtype):
+            found.append(network.moments(encoder.normalise(pixels)))
+    return _summed(found)
+
+
+def _summed(moments: list[Tensors]) -> Tensors:
+    return {view: torch.stack([part[view] for part in moments]).sum(0).cpu() for view in moments[0]}
+
+
+def _mix(
+    features: Features, shares: NDArray[np.float64], width: int, seed: int, device: torch.device
+) -> Iterator[tuple[Tensors, Features]]:
+    unmixed = torch.tensor(features, device=device)
+    mixing = fit_mixing(unmixed, shares, width, seed)
+    mixed = unmixed.sub_(mixing["centre"]) @ mixing["weight"]
+    yield {name: tensor.cpu() for name, tensor in mixing.items()}, mixed.cpu().numpy()

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retlab.config.loading import load_recipe, recipe_names, to_yaml
+from retlab.config.loading import as_earlier_releases_read, load_recipe, recipe_names, to_yaml
 from retlab.errors import UserError
+from retlab.records import flatten
 
 
 def test_the_recipes_load_and_survive_being_saved(tmp_path):
@@ -18,6 +19,9 @@ def test_the_recipes_load_and_survive_being_saved(tmp_path):
         "paper-aux",
         "small",
         "small-vit",
+        "tiny-mae",
+        "tiny-retmae",
+        "views",
     ]
     for name in recipe_names():
         (tmp_path / "config.yaml").write_text(to_yaml(load_recipe(name)))
@@ -33,7 +37,7 @@ def test_the_paper_recipe_has_the_published_values():
 
 
 def test_a_file_extends_a_recipe_and_overrides_come_last(tmp_path):
-    (tmp_path / "mine.yaml").write_text("extends: small\ntrain.epochs: 7\noptimizer: {lr: 1e-5}\nseed: 1")
+    (tmp_path / "mine.yaml").write_text("extends: small-vit\ntrain.epochs: 7\noptimizer: {lr: 1e-5}\nseed: 1")
     settings = load_recipe(tmp_path / "mine.yaml", ["seed=2", "train.steps=9"])
     assert (settings.train.epochs, settings.train.batch_size, settings.train.steps) == (7, 16, 9)
     assert (settings.optimizer.lr, settings.optimizer.layer_decay, settings.seed) == (1e-5, 0.7, 2)
@@ -72,22 +76,31 @@ def test_the_worker_count_does_not_make_a_different_run():
     assert load_recipe("small", ["train.accumulation=4"]).decisive() != load_recipe("small").decisive()
 
 
-@pytest.mark.parametrize(
-    ("changes", "is_trained"),
-    [
-        ([], False),
-        (["seed=1", "train.workers=2", "model.encoder=dinov2-base", "views.features=64"], False),
-        (["train.epochs=1"], True),
-        (["loss.hmi_weight=0"], True),
-        (["model.pretrained=false"], True),
-        (["views.join=false"], True),
-        (["train.epochs=3", "views.train_vit=false"], False),
-    ],
-)
-def test_small_trains_its_vit_once_anything_says_how(changes, is_trained, tmp_path):
-    (file := tmp_path / "mine.yaml").write_text("\n".join(["extends: small", *changes]).replace("=", ": "))
-    for settings in (load_recipe("small", changes), load_recipe(file), load_recipe(["small", file])):
-        assert settings.views.train_vit == is_trained
+@pytest.mark.parametrize("recipe", ["small", "base", "demo-views"])
+def test_the_default_recipes_train_the_vit_with_all_four_terms(recipe):
+    settings = load_recipe(recipe)
+    used = {name for name, term in settings.loss.terms().items() if term.weight}
+    assert used == {"reconstruction", "hmi", "lesions", "start_views"}
+    assert settings.views.train_vit
+
+
+@pytest.mark.parametrize("change", ["train.batch_size=8", "train.epochs=3", "loss.hmi_weight=0", "seed=1"])
+@pytest.mark.parametrize("recipe", ["small", "views"])
+def test_a_setting_changes_nothing_but_itself(recipe, change):
+    before, after = (flatten(load_recipe(recipe, changes).model_dump()) for changes in ([], [change]))
+    assert [key for key in before if before[key] != after[key]] == [change.partition("=")[0]]
+
+
+def test_the_matched_pair_differs_in_highfreqmi_alone():
+    assert load_recipe("tiny-retmae").loss.hmi_weight > 0
+    assert load_recipe("tiny-mae") == load_recipe("tiny-retmae", ["loss.hmi_weight=0"])
+
+
+def test_a_file_that_extends_small_is_also_known_by_what_it_meant_before(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("extends: small\nseed: 3")
+    meant = list(as_earlier_releases_read(file, None))
+    assert load_recipe("views", ["seed=3"]) in meant
+    assert load_recipe("small-vit", ["seed=3"]) in meant
 
 
 def test_a_run_that_would_learn_nothing_is_refused():

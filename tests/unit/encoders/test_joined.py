@@ -9,8 +9,9 @@ import retlab
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import adapted
+from retlab.encoders.joined import POOLED, JoinedNetwork
 from retlab.encoders.mixing import fit_mixing
-from retlab.encoders.timm_models import join_views
+from retlab.encoders.timm_models import with_views
 from retlab.pretraining.lesion_training import untrained_network
 from retlab.storage import Location
 from retlab.study.candidates import candidates_from
@@ -23,7 +24,7 @@ EYES = [synthetic_eye(seed, 448).image for seed in range(3)]
 def views():
     whole = adapted(tiny_vit(64, patch_size=16), readout="blocks+patches")
     lesions = untrained_network(LesionNetworkSettings(network={"width": 4}))
-    return whole, lesions, join_views(whole, True, lesions)
+    return whole, lesions, with_views(whole, JoinedNetwork(whole.model, whole.preprocessing, POOLED, lesions.model))
 
 
 def test_each_view_gives_what_its_own_encoder_gives(views):
@@ -50,13 +51,21 @@ def test_it_is_saved_whole_and_timm_opens_its_vit(views, tmp_path):
     whole, _, joined = views
     joined.save(Location.of(tmp_path))
     again, plain = retlab.load_encoder(tmp_path), retlab.load_encoder(f"{tmp_path},readout=cls")
-    assert again.fingerprint == joined.fingerprint != join_views(whole, False, None).fingerprint
+    fewer = with_views(whole, joined.model.changed(parts={"whole": 1, "lesions": 1}))
+    assert again.fingerprint == joined.fingerprint != fewer.fingerprint
     assert (again.embed(EYES) == joined.embed(EYES)).all()
     images = plain.normalise(torch.tensor(np.asarray(EYES[0].resize((64, 64), Image.Resampling.BICUBIC))[None]))
     theirs = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()(images)
     assert plain.embed(EYES[0]) == pytest.approx(theirs.detach().numpy(), abs=1e-4)
-    with pytest.warns(UserWarning, match="its ViT is used alone"):
-        assert retlab.load_encoder(tmp_path, image_size=96).width == plain.width
+
+
+def test_another_size_keeps_every_view_and_another_pooling_is_refused(views):
+    whole, _, joined = views
+    larger = adapted(joined, image_size=96)
+    assert (larger.readout, larger.width) == ("joined", joined.width)
+    assert larger.embed(EYES)[:, : whole.width] == pytest.approx(adapted(whole, 96).embed(EYES), abs=0.05)
+    with pytest.raises(retlab.UserError, match="readout=cls"):
+        adapted(joined, pooling="mean")
 
 
 @pytest.mark.parametrize("count", [20, 400])
@@ -64,7 +73,7 @@ def test_mixing_keeps_each_views_weight_through_z_scoring(count):
     random = np.random.default_rng(0)
     features = (random.normal(size=(count, 64)) * random.uniform(1, 50, 64) + 7).astype(np.float32)
     shares = np.r_[np.full(60, 0.6 / 60), np.full(4, 0.4 / 4)]
-    mixing = fit_mixing(features, shares, 64, 0)
+    mixing = fit_mixing(torch.tensor(features), shares, 64, 0)
     mixed = (features - mixing["centre"].numpy()) @ mixing["weight"].numpy()
     weighted = scale(features) * np.sqrt(64 * shares)
     assert mixed @ mixed.T == pytest.approx(weighted @ weighted.T, abs=0.01)
@@ -74,7 +83,7 @@ def test_mixing_keeps_each_views_weight_through_z_scoring(count):
 def test_each_candidates_encoder_gives_its_columns_of_the_source(views):
     whole, _, joined = views
     candidates = [*candidates_from(joined, True), *candidates_from(whole, True)]
-    assert len({one.name for one in candidates[:5]}) == 5
+    assert len({one.name for one in candidates}) == 3
     for one in candidates:
         assert one.encoder.embed(EYES[0]) == pytest.approx(one.source.embed(EYES[0])[:, one.columns], abs=1e-5)
         assert one.shares.sum() == pytest.approx(1)

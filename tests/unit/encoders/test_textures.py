@@ -13,8 +13,9 @@ import retlab
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import adapted
+from retlab.encoders.joined import TEXTURED, TRAINED, JoinedNetwork
 from retlab.encoders.texture import fit_basis, square_root, texture, token_moments
-from retlab.encoders.timm_models import join_views
+from retlab.encoders.timm_models import with_views
 from retlab.pretraining.lesion_training import untrained_network
 from retlab.storage import Location
 from retlab.study.candidates import candidates_from
@@ -26,11 +27,12 @@ EYES = [synthetic_eye(seed, 448).image for seed in range(3)]
 @pytest.fixture(scope="module")
 def textured():
     whole = adapted(tiny_vit(64, patch_size=16), readout="blocks+patches")
-    reader = join_views(whole, True, None, bases={})
+    reader = with_views(whole, JoinedNetwork(whole.model, whole.preprocessing, TEXTURED))
     with torch.no_grad():
         moments = reader.model.moments(reader.normalise(torch.tensor(np.stack(EYES))))
     lesions = untrained_network(LesionNetworkSettings(network={"width": 4}))
-    return join_views(whole, True, lesions, bases={view: fit_basis(one, 4) for view, one in moments.items()})
+    bases = {view: fit_basis(sums, 4) for view, sums in moments.items()}
+    return with_views(whole, JoinedNetwork(whole.model, whole.preprocessing, TEXTURED, lesions.model, bases))
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([0.45, 2, math.inf]))
@@ -55,10 +57,12 @@ def test_the_basis_is_scikit_learns_principal_components_half_whitened():
     assert basis[0].flip(1).abs().numpy() == pytest.approx(abs(expected), abs=1e-3)
 
 
-def test_a_right_eye_has_the_features_of_its_mirror_image(textured):
+def test_a_right_eye_differs_from_its_mirror_image_in_its_side_alone(textured):
     mirrored = [eye.transpose(Image.Transpose.FLIP_LEFT_RIGHT) for eye in EYES]
     features = textured.embed(EYES)
-    assert textured.embed(mirrored) == pytest.approx(features, abs=1e-5)
+    of_mirrored = textured.embed(mirrored)
+    assert of_mirrored[:, :-1] == pytest.approx(features[:, :-1], abs=1e-5)
+    assert (of_mirrored[:, -1] == 1 - features[:, -1]).all()
     assert features.shape[1] == len(textured.model.shares())
     assert not np.allclose(features[0], features[1], atol=1e-3)
 
@@ -74,6 +78,19 @@ def test_the_macula_is_read_from_the_side_away_from_the_disc(textured):
     macula = parts[[*widths].index("macula texture")]
     assert macula[1] == pytest.approx(macula[0], abs=1e-6)
     assert macula[2] != pytest.approx(macula[0], abs=1e-4)
+
+
+def test_the_start_reads_the_views_and_the_trained_vit_its_own(textured, tmp_path):
+    vit, start = tiny_vit(64, patch_size=16), textured.model
+    with torch.no_grad():
+        vit.model.pos_embed += torch.randn_like(vit.model.pos_embed)
+    trained, basis = adapted(vit, readout="blocks+patches"), {"trained": start.bases()["whole"].clone()}
+    alone = with_views(trained, JoinedNetwork(trained.model, trained.preprocessing, TRAINED, bases=basis))
+    both = start.changed(whole=trained.model, start=start.whole, parts=TEXTURED | TRAINED, bases=start.bases() | basis)
+    with_views(trained, both).save(Location.of(tmp_path))
+    expected = np.hstack([textured.embed(EYES), alone.embed(EYES)])
+    assert retlab.load_encoder(tmp_path).embed(EYES) == pytest.approx(expected, abs=1e-5)
+    assert retlab.load_encoder(tmp_path, readout="cls").embed(EYES) == pytest.approx(vit.embed(EYES), abs=1e-5)
 
 
 def test_it_is_saved_whole_and_is_one_candidate_for_fit(textured, tmp_path):

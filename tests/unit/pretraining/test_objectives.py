@@ -166,7 +166,6 @@ def test_without_reconstruction_there_is_no_decoder_and_the_rest_trains():
         ({"after_step": lambda _: None}, {}, "takes 1 positional argument"),
         ({"stage": lambda rows, term: {"mask": np.zeros(3)}}, {}, "one row of 'mask' for each image"),
         ({"teachers": lambda term, start: {"auxiliary": start}}, {}, "another name for its teacher"),
-        ({"base": Noisy}, {"train.views_on_device": True}, "no stage_on_device"),
         ({"defaults": {"size": 1}}, {"loss.custom.mine.options.sise": 2}, "Unknown setting .*sise.*options: size"),
         ({"defaults": {"size": 1}}, {"loss.custom.mine.options.size": "big"}, "like 1, not 'big'"),
         ({}, {"loss.custom.mine.objective": "mine.Mine"}, "module:Name"),

@@ -106,7 +106,6 @@ def test_a_rows_lesions_follow_from_its_epoch_and_key_and_lie_in_the_patches_tha
         (ALONE | {"loss.teachers.big.encoder": "start", "train.accumulation": 8}, "loss.teachers compares"),
         ({"loss.custom.teacher_big.objective": "mine:Mine"}, "can't name a term"),
         ({"loss.aux_encoder": "start,image_size=64", "loss.aux_image_size": 48}, "leave loss.aux_image_size unset"),
-        ({"loss.lesions_weight": 1, "train.views_on_device": True}, "train.views_on_device=false"),
     ],
 )
 def test_a_mistake_is_explained(changes, message):

@@ -59,7 +59,7 @@ def test_the_papers_schedules_pass_through_its_values():
     assert [schedule.encoder_lr(step) for step in (0, 100, 999)] == pytest.approx([1e-6, 3e-4, 1e-5])
     assert [schedule.weight_decay(step) for step in (0, 999)] == pytest.approx([1e-5, 0.01])
     assert [schedule.phase(step).terms for step in (399, 400)] == [("reconstruction",), ("reconstruction", "hmi")]
-    assert Schedule(load_recipe("small"), 1).phase(0) == Phase(True, ("reconstruction", "hmi", "blocks"))
+    assert Schedule(load_recipe("small-vit"), 1).phase(0) == Phase(True, ("reconstruction", "hmi", "blocks"))
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from retlab.encoders import forward
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.pretraining.stream import Columns, Term
 
 # `image`: the view, uint8 [N, S, S, 3]. `patches`: the same as [N, L, 3 * patch_size²].
 # `visible` [N, K] and `masked` [N, L - K]: the patches that the student sees, and the others.
+# With `wants_second_image`, also `second_image`, `second_patches`, `second_visible` and `second_masked`.
 # The rest is what objectives ask for, in `teachers`, `stage` and `run_networks`.
 Batch = dict[str, Tensor]
 
@@ -33,6 +35,11 @@ class Student:
     @property
     def width(self) -> int:
         return int(self.encoder.embed_dim)
+
+    def encode(self, patches: Tensor, chosen: Tensor) -> StudentOutput:
+        """A further pass, with gradients, over a choice [N, K] of some `patches`."""
+        tokens = forward.encode(self.encoder, self.pixels(patches, chosen), chosen)
+        return StudentOutput(forward.summary(self.encoder, tokens), tokens[:, self.encoder.num_prefix_tokens :])
 
     @functools.cached_property
     def start(self) -> VisionTransformer:
@@ -69,6 +76,11 @@ class Objective(nn.Module):
     def teachers(term: Term, start: Encoder) -> dict[str, Encoder]:
         """Encoders whose features of each unaugmented photograph are computed once, and join the batch by name."""
         return {}
+
+    @staticmethod
+    def wants_second_image(term: Term) -> bool:
+        """Whether the batch should also hold each photograph under another, independent augmentation and mask."""
+        return False
 
     def build(self) -> None:
         """Make its modules and buffers, which checkpoints then hold. A part without `requires_grad` isn't trained."""

@@ -20,8 +20,9 @@ from retlab.pretraining.objectives.high_frequency import HighFrequency
 from retlab.pretraining.objectives.patch_distillation import PatchDistillation
 from retlab.pretraining.objectives.planted_lesions import PlantedLesions
 from retlab.pretraining.objectives.reconstruction import Reconstruction
+from retlab.pretraining.objectives.view_distillation import ViewDistillation
 from retlab.pretraining.start import patch_size_of
-from retlab.pretraining.stream import Columns, Stage, Term
+from retlab.pretraining.stream import Columns, Stage, Term, ViewStages
 
 BUILT_IN: dict[str, type[Objective]] = {
     "reconstruction": Reconstruction,
@@ -30,6 +31,7 @@ BUILT_IN: dict[str, type[Objective]] = {
     "patch": PatchDistillation,
     "blocks": BlockDistillation,
     "lesions": PlantedLesions,
+    "start_views": ViewDistillation,
     "teacher": Distillation,
 }
 
@@ -42,15 +44,23 @@ def chosen_objectives(settings: PretrainSettings, patch_size: int) -> Iterator[t
         objective = load_plugin(chosen.objective) if name in settings.loss.custom else BUILT_IN[chosen.objective]
         if not (inspect.isclass(objective) and issubclass(objective, Objective)):
             raise UserError(f"{chosen.objective} must be a subclass of retlab.pretraining.objectives.Objective.")
-        if settings.train.views_on_device and objective.stage and not objective.stage_on_device:
-            raise UserError(f"The term '{name}' has no stage_on_device, so it needs train.views_on_device=false.")
         yield objective, Term(name, chosen.weight, _options(name, objective, chosen.options), settings, patch_size)
 
 
+def view_stages(settings: PretrainSettings, patch_size: int) -> ViewStages:
+    """The stream's first stages, as these objectives need them."""
+    chosen = list(chosen_objectives(settings, patch_size))
+    second_image = any(objective.wants_second_image(term) for objective, term in chosen)
+    return ViewStages(settings, patch_size, second_image, has_further_stages=bool(stream_stages(settings, patch_size)))
+
+
 def stream_stages(settings: PretrainSettings, patch_size: int) -> dict[str, Stage]:
-    """By term. There are none where the views are made on the trainer's device."""
-    chosen = () if settings.train.views_on_device else chosen_objectives(settings, patch_size)
-    return {term.name: _bound(objective.stage, term) for objective, term in chosen if objective.stage}
+    """The objectives' stages that run in the stream, by term. The others run on the trainer's device."""
+    return {
+        term.name: _bound(objective.stage, term)
+        for objective, term in chosen_objectives(settings, patch_size)
+        if objective.stage and not (settings.train.views_on_device and objective.stage_on_device)
+    }
 
 
 def load_teachers(settings: PretrainSettings, start: Encoder) -> dict[str, Encoder]:
@@ -58,7 +68,7 @@ def load_teachers(settings: PretrainSettings, start: Encoder) -> dict[str, Encod
     teachers: dict[str, Encoder] = {}
     for objective, term in chosen_objectives(settings, patch_size_of(start)):
         own = objective.teachers(term, start)
-        if taken := own.keys() & {"start", *teachers}:
+        if taken := own.keys() & {"start", "start_views", *teachers}:
             raise UserError(f"The objective '{term.name}' needs another name for its teacher '{min(taken)}'.")
         teachers |= own
     return teachers

@@ -13,20 +13,29 @@ from retlab.pretraining.critic import Critic
 from retlab.pretraining.objectives.base import Batch, Objective, StudentOutput
 from retlab.pretraining.regression import standardised
 from retlab.pretraining.schedules import cosine
-from retlab.pretraining.stream import Columns, Term
+from retlab.pretraining.stream import SECOND, Columns, Term
+
+
+def _teachers(term: Term, column: str) -> str:
+    """The name of that column of the image which the teacher sees."""
+    return SECOND + column if term.settings.loss.hmi_second_image else column
 
 
 class HighFrequency(Objective):
     """A critic's bound on the information between the student and its moving average on high-frequency patches."""
 
     @staticmethod
+    def wants_second_image(term: Term) -> bool:
+        return term.settings.loss.hmi_second_image
+
+    @staticmethod
     def stage(rows: Columns, term: Term) -> Columns:
-        found = scores.token_scores(rows["image"], term.patch_size, term.settings.frequency)
+        found = scores.token_scores(rows[_teachers(term, "image")], term.patch_size, term.settings.frequency)
         return {"high_frequency": scores.top_tokens(found, term.settings.frequency.ratio)}  # [N, H]
 
     @staticmethod
     def stage_on_device(batch: Batch, term: Term) -> Batch:
-        found = on_device.token_scores(batch["image"], term.patch_size, term.settings.frequency)
+        found = on_device.token_scores(batch[_teachers(term, "image")], term.patch_size, term.settings.frequency)
         return {"high_frequency": on_device.top_tokens(found, term.settings.frequency.ratio)}
 
     def build(self) -> None:
@@ -36,9 +45,9 @@ class HighFrequency(Objective):
         self.hmi_critic = Critic(width, width, settings.model.critic_width, settings.loss.bound)
 
     def run_networks(self, tokens: Tensor, batch: Batch) -> Batch:
-        chosen = batch["high_frequency"]
+        patches, chosen = batch[_teachers(self.term, "patches")], batch["high_frequency"]
         with torch.no_grad():
-            seen = encode(self.teacher, self.student.pixels(batch["patches"], chosen), chosen)
+            seen = encode(self.teacher, self.student.pixels(patches, chosen), chosen)
         return {"target": summary(self.teacher, seen)}  # [N, D]
 
     def forward(self, output: StudentOutput, batch: Batch) -> dict[str, Tensor]:

@@ -1,0 +1,23 @@
+# What recipes' names meant in earlier releases, by which the runs and searches that were begun then are recognised.
+- small: {extends: views}
+  base: {extends: base-vit, views: {join: true, textures: true, features: 1024}}
+  demo: &demo
+    model:
+      encoder: timm:vit_tiny_patch16_224
+      pretrained: false
+      encoder_args: {patch_size: 8, embed_dim: 64, depth: 3, num_heads: 2}
+      image_size: 64
+      decoder_depth: 1
+      decoder_width: 48
+      decoder_heads: 2
+      critic_width: 128
+    loss: {bound: infonce}
+    optimizer: {lr: 2.0e-3}
+    train: {epochs: 20, batch_size: 32, workers: 1, checkpoint_every: 100}
+  demo-views:
+    extends: *demo
+    train: {epochs: 10}
+    views: {join: true, textures: true, lesion_steps: 250, lesion_width: 12, features: 128}
+- small: {extends: views, views: {train_vit: true}}  # as it became when a setting said how to train the ViT
+- small: {extends: small-vit}
+  base: {extends: base-vit}

@@ -1,0 +1,60 @@
+"""A pre-training run's views: those of its start, which teach the ViT, and those of the encoder that it ends with."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from retlab.config.lesion_network import LesionNetworkSettings
+from retlab.config.settings import PretrainSettings
+from retlab.data.selection import Selection
+from retlab.encoders.joined import POOLED, TEXTURED
+from retlab.encoders.loading import load_encoder
+from retlab.encoders.timm_models import CONFIG, TimmEncoder
+from retlab.runtime.cluster import Cluster
+from retlab.storage import Location
+from retlab.workflows.lesion_network import cached_lesion_network
+from retlab.workflows.views import ViewLearner
+
+START_VIEWS_FOLDER = "views"
+
+
+class RunViews:
+    """Learns them when they are first needed, from the photographs that the run trains on."""
+
+    def __init__(
+        self, cluster: Cluster, run: Location, settings: PretrainSettings, selection: Selection, vit_steps: int
+    ) -> None:
+        """`vit_steps` is zero for a ViT that is left alone."""
+        self.cluster, self.run, self.settings, self.selection = cluster, run, settings, selection
+        views, train = settings.views, settings.train
+        self.parts = TEXTURED if views.textures else POOLED
+        self.learner = ViewLearner(cluster, selection, views.features, settings.seed, train.device, train.precision)
+        self.lesion_settings = LesionNetworkSettings.of_run(settings, vit_steps)
+
+    @functools.cached_property
+    def lesions(self) -> tuple[TimmEncoder, list[float]]:
+        """The lesion network, and the loss of each of its steps."""
+        return cached_lesion_network(self.cluster, self.selection, self.lesion_settings, self.settings.train.device)
+
+    def of_start(self) -> TimmEncoder:
+        """They are kept in the run, so that it resumes with the same teacher on any machine."""
+        folder = self.run / START_VIEWS_FOLDER
+        if not (folder / CONFIG).is_file():
+            self._joined_to("start").save(folder)
+        views: Any = load_encoder(folder)
+        return views  # type: ignore[no-any-return]
+
+    def write_encoder(self) -> None:
+        """Join the views to `encoder/`, or write it from `start/` where the ViT was left alone."""
+        views = self.settings.views
+        if not views.train_vit:
+            encoder = self._joined_to("start")
+        elif views.keep_start:
+            encoder = self.learner.add_trained_view(self.of_start(), load_encoder(self.run / "encoder"))
+        else:
+            encoder = self._joined_to("encoder")
+        encoder.save(self.run / "encoder")
+
+    def _joined_to(self, vit_folder: str) -> TimmEncoder:
+        return self.learner.join(load_encoder(self.run / vit_folder), self.parts, self.lesions[0])

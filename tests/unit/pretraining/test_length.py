@@ -1,0 +1,39 @@
+import pytest
+
+from retlab.config.loading import load_recipe
+from retlab.errors import UserError
+from retlab.pretraining.length import IMAGES_PER_CORE, MOST_EPOCHS, run_length
+from retlab.pretraining.timing import Speed
+from retlab.workflows.forecast import roughly
+from support.models import build_trainer, random_batch
+
+
+def length(photographs, cores, *changes):
+    return run_length(load_recipe("small", changes).train, photographs, cores)
+
+
+def test_a_length_that_is_given_holds_on_any_hardware():
+    assert [length(160, cores, "train.epochs=7") for cores in (1, None)] == [70, 70]
+    assert [length(160, cores, "train.steps=9") for cores in (1, None)] == [9, 9]
+
+
+def test_gpus_and_small_cohorts_get_every_epoch_and_cpus_what_they_can_afford():
+    assert length(160, 1) == length(160, None) == MOST_EPOCHS * 10
+    assert length(160_000, None) == MOST_EPOCHS * 10_000
+    assert length(160_000, 8) == 8 * IMAGES_PER_CORE // 16
+
+
+def test_the_expected_time_adds_up_the_parts():
+    speed = Speed(training_image=1, photograph_views=10, lesion_step=100)
+    assert speed.seconds(load_recipe("views"), 0, 1000, 2) == 1000 * 10 / 2 + 1500 * 100
+    assert speed.seconds(load_recipe("small"), 200, 1000, 2) == (200 * 16 + 1400 * 10) / 2 + 1500 * 100
+    assert [roughly(seconds) for seconds in (5, 150, 9000)] == ["1 minute", "2 minutes", "2.5 hours"]
+
+
+def test_frozen_blocks_and_all_before_them_get_no_gradient():
+    trainer = build_trainer({"optimizer.frozen_blocks": 1})
+    trainer.compute_gradients(0, [random_batch()])
+    trained = [name for name, parameter in trainer.model.encoder.named_parameters() if parameter.grad is not None]
+    assert {name[:8] for name in trained} == {"blocks.1", "norm.wei", "norm.bia"}
+    with pytest.raises(UserError, match="below the encoder's 2 blocks"):
+        build_trainer({"optimizer.frozen_blocks": 2})
