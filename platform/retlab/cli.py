@@ -47,7 +47,8 @@ Recipe = Annotated[
     list[str] | None,
     typer.Option(
         metavar="NAME|FILE",
-        help="demo, demo-views, small, small-vit, base, base-vit, careful, paper, paper-aux, mae or a YAML file. "
+        help="demo, demo-views, small, small-vit, base, base-vit, views, tiny-retmae, tiny-mae, careful, paper, "
+        "paper-aux, mae or a YAML file. "
         "Default: small with --data, else demo-views. Repeat it to layer a file over a recipe.",
     ),
 ]
@@ -118,7 +119,7 @@ def fit(
     ] = None,
     encoder: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help=f"{ENCODER_HELP} Default: DINOv2-S with two further views. Repeats."),
+        typer.Option(metavar="NAME", help=f"{ENCODER_HELP} Default: DINOv2-S with further views. Repeats."),
     ] = None,
     external: Annotated[
         list[str] | None, typer.Option(metavar="FOLDER", help="Data that is only tested. Repeats.")

@@ -51,7 +51,9 @@ def fit(
     given = dict.fromkeys(workspace.several(encoder))
     named = [candidate for name in given for candidate in named_candidates(name, settings)]
     overlap = Overlap(settings, earlier)
-    stored_views = [] if named or overlap.is_settled else encoders_in_files([settings.views.encoder, settings.views.lesions])
+    stored_views = (
+        [] if named or overlap.is_settled else encoders_in_files([settings.views.encoder, settings.views.lesions])
+    )
     starts = [*dict.fromkeys(candidate.source for candidate in named), *stored_views]
     with Cluster(settings=settings.cluster) as cluster:
         datasets = [open_data(cluster, source, settings.prepare, earlier) for source in sources]

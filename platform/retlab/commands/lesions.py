@@ -51,7 +51,9 @@ def lesions(data: Sequence[PathLike] | PathLike, out: PathLike, *, overrides: Ov
     earlier = existing_record(folder, "run", inputs)
     with Cluster(settings=settings.cluster) as cluster:
         datasets = [open_data(cluster, source, settings.prepare, earlier) for source in sources]
-        selection = select_for_pretraining(datasets) if datasets else None
+        selection = (
+            select_for_pretraining(datasets, separate_patient_ids=settings.separate_patient_ids) if datasets else None
+        )
         if selection is None or not len(selection.corpus):
             raise UserError("There is nothing to train on. Add photographs that are neither blank nor held out.")
         inputs["data"] = fingerprint([dataset.contents for dataset in datasets])

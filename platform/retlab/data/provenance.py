@@ -102,9 +102,9 @@ class Provenance:
 
     def seen_in(self, dataset: Dataset, separate_patient_ids: bool = False) -> Flags:
         """Marks the dataset's photographs that were trained on, their copies, and all those of the same patients."""
-        seen = np.array(_is_among(dataset.manifest, self.photographs))
         if not len(self.photographs):
-            return seen
+            return np.zeros(len(dataset.manifest), bool)
+        seen = np.array(_is_among(dataset.manifest, self.photographs))
         private = self.private_table()
         signatures = as_signatures(private["signature"].drop_null().to_pylist())
         seen[[row for row, _ in copy_pairs(dataset.signatures(), signatures)]] = True
@@ -119,6 +119,8 @@ class Provenance:
         """What `seen_in` can't tell about these datasets. Each clause follows the name of an encoder or a model."""
         if self.is_incomplete:
             yield "doesn't list all the photographs that it was trained on"
+        if not len(self.photographs):
+            return
         others = self.photographs  # those of which these datasets don't tell enough themselves
         for dataset in datasets:
             others = others.filter(pc.invert(_is_among(others, dataset.manifest)))

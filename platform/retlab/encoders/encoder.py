@@ -113,7 +113,7 @@ class Encoder:
     @property
     def provenance(self) -> Provenance:
         """All that it, or any part of it, was trained on."""
-        return self.origin.provenance | Provenance(public_sets=self.origin.datasets)
+        return self.origin.provenance
 
     def inheriting(self, *others: Provenance) -> Self:
         """The same encoder, with these added to its provenance: of its training photographs, teachers and parts."""

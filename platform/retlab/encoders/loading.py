@@ -129,7 +129,5 @@ def _origin_of(folder: Location) -> Origin:
     """All that lies in a run, apart from its start, was made by that run."""
     for run in () if folder.name == "start" else folder.ancestors(RUN_DEPTH):
         if (record := read_record(run)) and record.kind == "run":
-            provenance = provenance_of_encoder(folder, run)
-            return Origin(provenance.public_sets, provenance, run, record.details.get("mlflow_run_id"))
-    provenance = provenance_of_encoder(folder, None)
-    return Origin(provenance.public_sets, provenance)
+            return Origin(provenance_of_encoder(folder, run), run, record.details.get("mlflow_run_id"))
+    return Origin(provenance_of_encoder(folder, None))

@@ -13,7 +13,6 @@ from retlab.storage import Location
 class Origin:
     """Where an encoder came from."""
 
-    datasets: tuple[str, ...] = ()  # layouts or names of public sets in its pre-training
     provenance: Provenance = Provenance()
     run: Location | None = None  # that made it
     mlflow_run_id: str | None = None

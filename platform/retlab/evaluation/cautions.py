@@ -8,9 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from retlab.data.dataset import Dataset
 from retlab.data.provenance import Provenance
@@ -21,7 +19,7 @@ from retlab.evaluation.plan import Cell, Plan
 from retlab.evaluation.scoring import Scores, predictions_by_fit
 from retlab.stats.bootstrap import LEAST_CASES
 
-MAX_SUBGROUPS, PATHS_READ = 12, 1000
+PATHS_READ = 1000
 AUDIT_FINDINGS = ("duplicate", "conflicting-labels", "split-leak", "patient-leak", "blank", "unreadable")
 
 
@@ -48,8 +46,7 @@ class Headcount:
 
 
 def exposure_warnings(plan: Plan, encoder: str, origin: Origin) -> Iterator[str]:
-    provenance = origin.provenance | Provenance(public_sets=origin.datasets)
-    return provenance_warnings(plan, f"'{encoder}'", provenance, plan.settings.separate_patient_ids)
+    return provenance_warnings(plan, f"'{encoder}'", origin.provenance, plan.settings.separate_patient_ids)
 
 
 def provenance_warnings(plan: Plan, who: str, provenance: Provenance, separate_patient_ids: bool) -> Iterator[str]:
@@ -132,21 +129,3 @@ def small_sample_warnings(
                 f"{cohort.dataset}, {task.name}: a validation part has only {negatives} negative photographs, so the "
                 f"threshold may miss its {100 * cohort.specificity:g}% specificity by far."
             )
-
-
-def subgroups(manifest: pa.Table, columns: Sequence[str]) -> dict[tuple[str, str], NDArray[np.bool_]]:
-    """The rows with each value of each column. Many numbers make thirds, and of many words the commonest count."""
-    found = {}
-    for column in (column for column in columns if column in manifest.column_names):
-        values = np.array(manifest[column].to_pylist(), object)
-        known = np.array([value is not None for value in values])
-        levels, sizes = np.unique(values[known], return_counts=True)
-        if len(levels) > MAX_SUBGROUPS and not isinstance(levels[0], str):
-            numbers = values.astype(float)
-            third = np.searchsorted(np.nanquantile(numbers, [1 / 3, 2 / 3]), numbers)
-            for members in filter(np.any, (known & (third == index) for index in range(3))):
-                found[column, f"{numbers[members].min():g} to {numbers[members].max():g}"] = members
-        else:
-            for level in sorted(levels[np.argsort(-sizes, kind="stable")[:MAX_SUBGROUPS]]):
-                found[column, str(level)] = values == level
-    return found

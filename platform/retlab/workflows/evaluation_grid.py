@@ -16,7 +16,6 @@ from retlab.data.augment import Augmentation
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
-from retlab.evaluation.cautions import subgroups
 from retlab.evaluation.cells import Method
 from retlab.evaluation.fitting import fit_protocol, prediction_table
 from retlab.evaluation.photographs import Photographs
@@ -24,6 +23,7 @@ from retlab.evaluation.plan import Cell, Plan
 from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import Resampling, Scores, number_units, score
+from retlab.evaluation.subgroups import subgroups
 from retlab.models.writing import ModelWriter
 from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
@@ -181,7 +181,7 @@ def resampling_of(plan: Plan, name: str) -> Resampling:
     dataset, report = plan.datasets[name], plan.settings.report
     seed = plan.settings.seed ^ int(fingerprint(name), 16)  # datasets are resampled independently
     units = number_units(dataset.units, plan.rows(name, tested_only=True))
-    return Resampling(units, seed, report.draws, subgroups(dataset.manifest, report.subgroups), report.abstention)
+    return Resampling(units, seed, report.draws, subgroups(dataset, report.subgroups), report.abstention)
 
 
 def needed_photographs(plan: Plan, training_only: bool = False, tested_only: bool = False) -> Corpus:

@@ -154,7 +154,7 @@ def fit_model(
     warnings += [*_few_cases(development), *subgroup_warnings(assessments, settings.report.draws)]
     findings = Findings(model.about, task, assessments, settings, warnings, development, choices)
     (folder / "README.md").write_text(study_card(findings))
-    return publish(job, findings, folder)
+    return publish(job, findings, folder, chosen.source.origin.run)
 
 
 def _develop_each(
@@ -182,7 +182,7 @@ def _few_cases(development: Answered) -> list[str]:
         cases = min(len(np.unique(outcome.units[outcome.truth == side])) for side in (0, 1))
         if cases < LEAST_CASES:
             found.append(
-                f"For {outcome.name}, development had only {cases} cases on the rarer side, so its calibration and "
+                f"For {outcome.name}, development scored only {cases} cases on the rarer side, so its calibration and "
                 "calls rest on little."
             )
     return found
