@@ -25,6 +25,11 @@ class Published:
     preprocessing: Preprocessing = Preprocessing()
     trained_on: tuple[str, ...] = ()  # public fundus sets, by the name of their layout where there is one
 
+    @property
+    def is_vit(self) -> bool:
+        """Whether timm builds it as a ViT."""
+        return self.architecture.startswith("vit_")
+
 
 CLIP_STATISTICS = Preprocessing(mean=(0.48145466, 0.4578275, 0.40821073), std=(0.26862954, 0.26130258, 0.27577711))
 HALF_STATISTICS = Preprocessing(fit="stretch", interpolation="bilinear", mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))

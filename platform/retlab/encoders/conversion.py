@@ -12,8 +12,9 @@ from retlab.encoders.weights import Tensors
 from retlab.errors import UserError, some_of
 
 # A tensor that each layout has once, and that shows which prefix a training script has put before the network's names.
-LANDMARK = re.compile(
-    r"(.*?)(?<![^.])(patch_embed\.proj\.weight|embeddings\.cls_token|class_embedding|(?:vision_model\.model\.)?layer1\.0\.conv1\.weight)"
+LANDMARKS = (
+    r"patch_embed\.proj\.weight|embeddings\.cls_token|class_embedding|"
+    r"(?:vision_model\.model\.)?layer1\.0\.conv1\.weight"
 )
 TRAINING_NAMES = {
     r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.": "",
@@ -25,7 +26,12 @@ TRANSFORMERS_NAMES = {
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
     r"^layernorm\.": "norm.",
-    r"^encoder\.layer\.": "blocks.",
+    r"^(encoder\.layer|layers)\.": "blocks.",
+    # transformers 5 saves the older names, but its state dicts have these.
+    r"\.attention\.q_proj\.": ".attention.attention.query.",
+    r"\.attention\.k_proj\.": ".attention.attention.key.",
+    r"\.attention\.v_proj\.": ".attention.attention.value.",
+    r"\.attention\.o_proj\.": ".attn.proj.",
     r"\.layernorm_before\.": ".norm1.",
     r"\.layernorm_after\.": ".norm2.",
     r"\.attention\.output\.dense\.": ".attn.proj.",
@@ -48,10 +54,10 @@ OPENAI_CLIP_NAMES = {
 }
 
 
-def unprefixed(tensors: Tensors) -> Tensors:
+def unprefixed(tensors: Tensors, landmark: str = LANDMARKS) -> Tensors:
     """The network's own names: `module.backbone.norm.bias` becomes `norm.bias`, and `module.head.bias` `head.bias`."""
     tensors = renamed(tensors, TRAINING_NAMES)
-    prefixes = [match[1] for name in tensors if (match := LANDMARK.fullmatch(name))]
+    prefixes = [match[1] for name in tensors if (match := re.fullmatch(rf"(.*?)(?<![^.])(?:{landmark})", name))]
     if len(prefixes) > 1:
         teachers = [prefix for prefix in prefixes if "teacher" in prefix]
         if len(teachers) != 1:

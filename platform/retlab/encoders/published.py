@@ -11,6 +11,7 @@ from torch import nn
 
 from retlab.data.provenance import Provenance
 from retlab.encoders import siglip
+from retlab.encoders.beside_weights import Configuration
 from retlab.encoders.catalogue import CATALOGUE, TRAINING_PARTS, Published
 from retlab.encoders.clip_models import from_open_clip
 from retlab.encoders.conversion import from_dinov2_registers, from_openai_clip, from_transformers, unprefixed
@@ -22,8 +23,6 @@ from retlab.encoders.timm_models import from_tensors
 from retlab.encoders.weights import Tensors, download, load_strictly, read_tensors, required, without
 from retlab.errors import UserError
 from retlab.storage import Location
-
-HEAD_WIDTH = 64  # of every ViT in the catalogue; no tensor's shape shows it
 
 
 def load_published(
@@ -37,25 +36,21 @@ def load_published(
     elif entry.layout == "flair":
         folder = path if path is None or path.is_dir() else path.parent
         encoder = from_flair(name, _tensors(name, entry, path), preprocessing, folder)
+    elif not pretrained:
+        encoder = from_tensors(name, entry.architecture, _args(entry, preprocessing) | model_args, None, preprocessing)
     else:
-        encoder = _on_timm(name, entry, path, pretrained, preprocessing, model_args)
+        encoder = _on_timm(name, entry, path, size, model_args)
     encoder.origin = Origin(provenance=Provenance(public_sets=entry.trained_on))
     return encoder
 
 
-def _on_timm(
-    name: str,
-    entry: Published,
-    path: Location | None,
-    pretrained: bool,
-    preprocessing: Preprocessing,
-    model_args: dict[str, Any],
-) -> Encoder:
-    is_vit = entry.architecture.startswith("vit_")
-    args = entry.model_args | ({"img_size": preprocessing.size} if is_vit else {})
-    if not pretrained:
-        return from_tensors(name, entry.architecture, args | model_args, None, preprocessing)
+def _args(entry: Published, preprocessing: Preprocessing) -> dict[str, Any]:
+    return entry.model_args | ({"img_size": preprocessing.size} if entry.is_vit else {})
 
+
+def _on_timm(
+    name: str, entry: Published, path: Location | None, size: int | None, model_args: dict[str, Any]
+) -> Encoder:
     tensors, projection, text = _tensors(name, entry, path), None, None
     if entry.layout == "siglip":
         text = siglip.text_side(tensors, name, functools.partial(_beside, name, entry, path, siglip.TOKENIZER))
@@ -69,10 +64,21 @@ def _on_timm(
         projection = nn.Linear(required(tensors, "ln_post.weight", name).numel(), len(weight), bias=False)
         load_strictly(projection, {"weight": weight}, f"{name} (proj)")
         tensors = from_openai_clip(without(tensors, ["proj"]))
-    if is_vit:
+
+    width = len(required(tensors, "patch_embed.proj.weight", name)) if entry.is_vit else None
+    configuration = Configuration.beside(path, width)
+    preprocessing = configuration.preprocessing(entry.preprocessing, size)
+    args = _args(entry, preprocessing)
+    if width:
         args |= _vit_shape(tensors, name)
+        args["num_heads"] = model_args.get("num_heads") or configuration.heads(width, name)
+        usual = args.get("act_layer", "gelu")
+        if configuration.activation(usual) != usual:
+            args["act_layer"] = configuration.activation(usual)
     antialias = entry.layout not in ("transformers", "siglip")  # as each library resamples positions
     encoder = from_tensors(name, entry.architecture, args | model_args, tensors, preprocessing, antialias)
+    if width:
+        configuration.check_norm(encoder.model.get_submodule("blocks.0.norm1").eps, name)  # type: ignore[arg-type]
     encoder.projection, encoder.text = projection, text
     return encoder
 
@@ -102,7 +108,6 @@ def _vit_shape(tensors: Tensors, name: str) -> dict[str, Any]:
     return pooling | {
         "patch_size": patch_embedding.shape[-1],
         "embed_dim": width,
-        "num_heads": max(1, width // HEAD_WIDTH),
         "mlp_ratio": len(required(tensors, "blocks.0.mlp.fc1.weight", name)) / width,
         "depth": 1 + max(int(match[1]) for key in tensors if (match := re.match(r"blocks\.(\d+)\.", key))),
     }

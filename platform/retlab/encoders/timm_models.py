@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 import timm
+import torch
 from safetensors.torch import save
 from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
+from retlab import workspace
+from retlab.encoders.beside_weights import Configuration
+from retlab.encoders.conversion import unprefixed
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.forward import embed_images, last_output, pooled, pools_cls
 from retlab.encoders.joined import INPUT, JOINED, JoinedNetwork
@@ -20,8 +25,8 @@ from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import READINGS, ReadOut
 from retlab.encoders.view_files import load_views, save_views
-from retlab.encoders.weights import Tensors, load_strictly, read_tensors
-from retlab.errors import UserError
+from retlab.encoders.weights import Tensors, load_strictly, read_tensors, without
+from retlab.errors import UserError, some_of
 from retlab.storage import Location
 
 CONFIG, WEIGHTS, LESIONS = "config.json", "model.safetensors", "lesions"
@@ -48,7 +53,7 @@ class TimmEncoder(Encoder):
             "model_args": self.model_args | {"num_classes": 0},
             "pretrained_cfg": {
                 "input_size": [3, fit.size, fit.size],
-                "fixed_input_size": True,
+                "fixed_input_size": upstream.get("fixed_input_size", False),  # a CNN refuses to be told its size
                 "interpolation": fit.interpolation,
                 "crop_pct": fit.crop_share,
                 "crop_mode": {ours: timms for timms, ours in CROP_MODES.items()}.get(fit.fit, "border"),
@@ -101,7 +106,10 @@ def as_lesion_encoder(network: LesionNetwork) -> TimmEncoder:
 
 
 def from_timm(name: str, source: str, pretrained: bool, size: int | None, model_args: dict[str, Any]) -> TimmEncoder:
-    """Any name that `timm.create_model` takes."""
+    """Any name that `timm.create_model` takes, or `NAME@PATH` for a file of that network's weights."""
+    architecture, _, path = source.partition("@")
+    if path and ":" not in architecture:  # after a hub repository, @ names a revision
+        return _from_file(architecture, workspace.source(path), size, model_args)
     model, args = _at_size(size, model_args, lambda args: _create(source, args, pretrained))
     config: Any = model.pretrained_cfg
     preprocessing = _preprocessing(config, size)
@@ -115,17 +123,8 @@ def from_folder(name: str, folder: Location, size: int | None, model_args: dict[
     config = (folder / CONFIG).read_json()
     if "architecture" not in config:
         raise UserError(f"{folder} isn't in timm's layout. For a built-in encoder's files, use NAME@{folder}.")
-    if stored := config.get("retlab_preprocessing"):
-        preprocessing = Preprocessing.from_json(stored)
-    else:
-        preprocessing = _preprocessing(config.get("pretrained_cfg", config), None)
     size = None if "retlab_views" in config else size  # `adapted` knows what a size means for joined views
-    args = config.get("model_args", {}) | model_args
-    classifier = config.get("pretrained_cfg", {}).get("classifier")
-    tensors = {key: value for key, value in read_tensors(folder).items() if not key.startswith(f"{classifier}.")}
-    other_size = None if size == preprocessing.size else size
-    fit = replace(preprocessing, size=size or preprocessing.size)
-    encoder, _ = _at_size(other_size, args, lambda args: from_tensors(name, config["architecture"], args, tensors, fit))
+    encoder = _from_config(name, config, read_tensors(folder), size, model_args)
     readout = config.get("retlab_readout")
     if readout and readout not in READINGS:
         raise UserError(f"{folder} has the read-out '{readout}', of a newer retlab. Upgrade to open it.")
@@ -150,6 +149,52 @@ def from_tensors(
     if tensors is not None:
         load_strictly(model, _with_positions_resampled(model, tensors, antialias), name)
     return TimmEncoder(name, model, preprocessing, architecture=architecture, model_args=model_args)
+
+
+def _from_config(
+    name: str, config: dict[str, Any], tensors: Tensors, size: int | None, model_args: dict[str, Any]
+) -> TimmEncoder:
+    """`config` is as timm's `config.json`. Any classifier among the tensors is dropped."""
+    if stored := config.get("retlab_preprocessing"):
+        preprocessing = Preprocessing.from_json(stored)
+    else:
+        preprocessing = _preprocessing(config.get("pretrained_cfg", config), None)
+    classifiers = config.get("pretrained_cfg", {}).get("classifier") or ()
+    tensors = without(tensors, [f"{layer}.*" for layer in workspace.several(classifiers)])
+    args = config.get("model_args", {}) | model_args
+    other_size = None if size == preprocessing.size else size
+    fit = replace(preprocessing, size=size or preprocessing.size)
+    encoder, _ = _at_size(other_size, args, lambda args: from_tensors(name, config["architecture"], args, tensors, fit))
+    return encoder
+
+
+def _from_file(source: str, weights: Location, size: int | None, model_args: dict[str, Any]) -> TimmEncoder:
+    """`source` is timm's name, with or without a tag. timm's own `config.json` beside the weights comes before it."""
+    architecture = source.partition(".")[0]
+    config = Configuration.beside(weights).network
+    if config.get("architecture") != architecture:
+        config = {"architecture": architecture, "pretrained_cfg": _published_config(source)}
+    with torch.device("meta"):
+        names = _create(architecture, config.get("model_args", {}) | model_args, pretrained=False).state_dict()
+    tensors = unprefixed(read_tensors(weights), landmark=re.escape(max(names, key=len)))
+    if "fc_norm.weight" in tensors and "fc_norm.weight" not in names:  # it was fine-tuned on the patches' mean
+        model_args = {"global_pool": "avg", "fc_norm": True} | model_args
+    return _from_config(f"timm:{source}", config, tensors, size, model_args)
+
+
+def _published_config(source: str) -> dict[str, Any]:
+    """Weights don't show how their images were normalised, so a name must leave no doubt of it."""
+    tagged = [source] if "." in source else timm.list_pretrained(f"{source}.*") or [source]
+    try:
+        configs = [timm.get_pretrained_cfg(name, allow_unregistered=False) for name in (source, *tagged)]
+    except RuntimeError as error:
+        raise UserError(f"timm has no model '{source}'. `timm.list_pretrained()` lists them.") from error
+    if len({(config.mean, config.std) for config in configs if config}) > 1:
+        raise UserError(
+            f"timm's {source} has weights with several means. Name those that your file began from, as in "
+            f"timm:NAME.TAG@FILE, or put timm's {CONFIG} beside it: {some_of(tagged)}."
+        )
+    return dict(configs[0].to_dict()) if configs[0] else {}
 
 
 def _at_size(
