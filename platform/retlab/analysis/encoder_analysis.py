@@ -119,8 +119,11 @@ class EncoderAnalysis:
                 predictions, draws = prediction_table(cohort, fits), self.settings.analysis.draws
                 auroc = auroc_of(cohort.task.kind, predictions, units, draws, self.settings.seed)
                 found.setdefault(cohort.task.name, {})[name] = auroc
-        if len(defined := [one for one in found.values() if not math.isnan(one[FULL].value)]) > 1:
-            found[MACRO_AVERAGE] = {name: mean_of([one[name] for one in defined]) for name in SUBSETS}
+        scored = [cohort for cohort in plan.cohorts if cohort.task.name in found]
+        defined = [cohort for cohort in scored if not math.isnan(found[cohort.task.name][FULL].value)]
+        if len(defined) > 1:
+            by_task, weights = [found[cohort.task.name] for cohort in defined], plan.weights(defined)
+            found[MACRO_AVERAGE] = {name: mean_of([aurocs[name] for aurocs in by_task], weights) for name in SUBSETS}
         return found
 
     def _decodability(self) -> Iterator[Row]:

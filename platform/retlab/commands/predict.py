@@ -117,10 +117,10 @@ def _refuse_to_lose(file: Location, identity: str, header: list[str], asked: lis
         rows = list(csv.reader(io.StringIO(file.read_bytes().decode(), newline="")))[1:]
     except (UnicodeError, csv.Error):
         rows = []
-    named = header.index("model")  # a file of the first release ends there
+    named = header.index("model")  # an earlier release's file has fewer columns after it
 
     def is_own(row: list[str]) -> bool:
-        return len(row) in (named + 1, len(header)) and row[named].endswith(digests) and row[0].lstrip("'") in paths
+        return named < len(row) <= len(header) and row[named].endswith(digests) and row[0].lstrip("'") in paths
 
     if not rows or not all(map(is_own, rows)):
         raise UserError(f"{file} exists, and holds something else. Choose another --out, or delete it.")
