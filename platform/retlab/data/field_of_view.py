@@ -32,6 +32,12 @@ class FieldOfView:
         left, top, right, bottom = self.box
         return (right - left) * (bottom - top) < 0.97 or 0.6 < self.area < 0.97
 
+    @property
+    def is_round(self) -> bool:
+        """It leaves the corners of its box unlit."""
+        left, top, right, bottom = self.box
+        return self.area < 0.95 * (right - left) * (bottom - top)
+
 
 def find_field(image: Image.Image) -> FieldOfView:
     """The whole frame, for a photograph with no plain surround."""

@@ -14,6 +14,8 @@ from retlab.data.field_of_view import find_field, in_pixels
 
 SIDE = 224  # of the field, when it is measured
 BURNT_LEVEL = 230  # in both red and green
+CLOSE_UPS = (2, 3)  # a picture with no round field may be a crop around the disc, enlarged as many times
+MOUNT_LEVEL, MOUNT_TINT = 90, 16  # a slide's mount is this light in every channel, and this even in colour
 RIM = 25  # the kernel that narrows the field, whose edge is sharp however blurred the retina is
 QUALITY_COLUMNS = ("quality", "ungradable", "ungradable_reason")
 DARKEST, LEAST_DETAIL, MOST_DETAIL, LEAST_COVERAGE = 42, 0.05, 0.45, 0.58
@@ -65,6 +67,8 @@ class Quality:
 
 def measure_quality(image: Image.Image) -> Quality:
     field = find_field(image)
+    if not field.is_round and (darkened := _with_dark_surround(image)):
+        image, field = darkened, find_field(darkened)
     left, top, right, bottom = map(round, in_pixels(field.box, image.size))
     cropped = np.asarray(image)[top:bottom, left:right]
     size = [max(1, round(SIDE * side / max(cropped.shape[:2]))) for side in cropped.shape[1::-1]]
@@ -76,14 +80,36 @@ def measure_quality(image: Image.Image) -> Quality:
     red, green, blue = pixels[::2, ::2][inner].T.astype(np.float32)
     # Behind a round mask, a grey or greenish picture may still be a retina.
     is_round = not lit[np.ix_((2, -3), (2, -3))].any()
+    green_plane = pixels[..., 1].astype(np.float32)
+    detail = _detail(green_plane, inner)
+    for step in () if is_round else CLOSE_UPS:
+        if detail < 3 * LEAST_DETAIL:
+            reduced = cv2.resize(green_plane, green_plane[::step, ::step].shape[::-1], interpolation=cv2.INTER_AREA)
+            detail = max(detail, _detail(np.asarray(reduced, np.float32), inner[::step, ::step]))
     return Quality(
         brightness=float(np.quantile(np.maximum(red, green), 0.75)),
         burnt=float(np.mean(np.minimum(red, green) > BURNT_LEVEL)),
-        detail=_detail(pixels[..., 1].astype(np.float32), inner),
+        detail=detail,
         coverage=_coverage(lit),
         foreign=float(np.mean(np.maximum(green, blue) > (1.25 * red + 12 if is_round else 0.9 * red))),
         redness=float(np.median(red / (green + 1))),
     )
+
+
+def _with_dark_surround(image: Image.Image) -> Image.Image | None:
+    """A scanned slide or print, with its pale and uneven mount painted black. None for any other picture."""
+    pixels = np.array(image.reduce(max(1, max(image.size) // (2 * SIDE))))
+    smoothed = cv2.blur(pixels, (5, 5)).astype(np.int16)
+    lightness = smoothed.min(2)
+    tint = smoothed - lightness[..., None]
+    corners = ([0, 0, -1, -1], [0, -1, 0, -1])
+    has_corners_tint = np.abs(tint - np.median(tint[corners], 0)).max(2) < MOUNT_TINT
+    _, patches = cv2.connectedComponents(((lightness > MOUNT_LEVEL) & has_corners_tint).astype(np.uint8))
+    mount = np.isin(patches, patches[corners])
+    if not patches[corners].all() or mount.mean() > 0.9 or np.median(lightness[mount]) < np.median(lightness[~mount]):
+        return None  # the last is a close-up of a pale retina, whose disc is paler still
+    pixels[cv2.dilate(mount.astype(np.uint8), np.ones((7, 7), np.uint8)) > 0] = 0
+    return Image.fromarray(pixels)
 
 
 def _graded(value: float, levels: tuple[float, float, float]) -> float:
@@ -101,6 +127,8 @@ def _coverage(lit: NDArray[np.uint8]) -> float:
 
 def _detail(green: NDArray[np.float32], inner: NDArray[np.bool_]) -> float:
     """Fine contrast over the root of coarse contrast: defocus takes the first, and haze takes both."""
+    if not inner.any():
+        return 0
 
     def blurred(plane: NDArray[np.float32], deviation: float) -> NDArray[np.float32]:
         return np.asarray(cv2.GaussianBlur(plane, (0, 0), deviation), np.float32)
