@@ -5,6 +5,7 @@ from retlab.data.audit import audit
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.manifest import build_manifest
+from retlab.data.mask_reading import MaskOptions, legends_of, survey_masks
 from retlab.data.shards import ShardJob, describe_shard, read_rows, shard_file, write_shard
 from retlab.storage import Location
 
@@ -28,12 +29,19 @@ def by_path(labelling, column):
 class Prepared:
     """One shard, its manifest and its audit."""
 
-    def __init__(self, source, out, *tables, masks=None, crop_to_field=False, **options):
+    def __init__(
+        self, source, out, *tables, masks=None, crop_to_field=False, background=None, drawn_on=None, **options
+    ):
         self.out = Location.of(out)
         options = LabelOptions(tuple(map(str, tables)), **options)
-        found = take_inventory(Location.of(source), options, masks and Location.of(masks))
+        mask_options = MaskOptions(masks and Location.of(masks), background, drawn_on)
+        found = take_inventory(Location.of(source), options, mask_options)
+        surveyed = {}
+        for path, files in found.masks.items():
+            surveyed |= survey_masks(found.source / path, files)
+        legends, self.mask_notes = legends_of(found.masks, surveyed, mask_options)
         settings = PrepareSettings(crop_to_field=crop_to_field)
-        job = ShardJob(found.source, self.out, 0, found.labelling.paths, settings, found.masks, found.pseudonym_key)
+        job = ShardJob(found.source, self.out, 0, found.labelling.paths, settings, legends, found.pseudonym_key)
         write_shard(job)
         described, problems = describe_shard(job)
         self.manifest = build_manifest(described, found.labelling)

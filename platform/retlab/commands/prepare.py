@@ -13,6 +13,7 @@ from retlab.config.settings import PrepareSettings
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.labels.tables import Grid, grid_of_frame, tidy
+from retlab.data.mask_reading import MaskOptions
 from retlab.data.problems import MEANINGS
 from retlab.errors import UserError
 from retlab.runtime.cluster import Cluster
@@ -82,8 +83,9 @@ def prepare(
         positive=tuple(map(tidy, workspace.several(positive))),
         patient_pattern=patient_pattern,
     )
+    mask_options = MaskOptions(mask_folder, None if mask_background is None else str(mask_background), masks_drawn_on)
     with Cluster() as cluster:
-        dataset = prepare_inventory(cluster, take_inventory(source, options, mask_folder), folder, settings)
+        dataset = prepare_inventory(cluster, take_inventory(source, options, mask_options), folder, settings)
     details, manifest = dataset.record.details, dataset.manifest
     return PrepareResult(
         str(folder),

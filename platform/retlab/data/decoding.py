@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
@@ -44,6 +44,7 @@ class Photograph:
     turn: Image.Transpose | None = None  # what made it upright
     eye: str | None = None
     patient: str | None = None  # a pseudonym
+    patient_id: str = field(default="", repr=False)  # the header's own, which is never stored
 
 
 def decode_image(file: IO[bytes], long_side: int | None = None, as_mask: bool = False) -> Photograph:
@@ -54,6 +55,7 @@ def decode_image(file: IO[bytes], long_side: int | None = None, as_mask: bool = 
             image: Image.Image = Image.open(file, formats=FORMATS)
             check_pixel_count(image.width * image.height)
             size = image.size
+            tiff_turn = UPRIGHT.get(getattr(image, "tag_v2", {}).get(EXIF_ORIENTATION, 1))  # `load` applies this one
             if long_side is not None:
                 image.draft("RGB", reduced_size(size, long_side))
             image.load()
@@ -69,11 +71,11 @@ def decode_image(file: IO[bytes], long_side: int | None = None, as_mask: bool = 
         raise Unreadable(f"damaged or truncated: {first_line(error)}") from error
     if image.format in ("JPEG", "MPO") and _ends_undecoded(image):
         raise Unreadable("damaged or truncated: its last rows are missing")
-    upright = image if as_mask and image.mode.startswith(("I", "F")) else to_rgb(image)
+    upright = image if as_mask else to_rgb(image)
     if turn is not None:
         upright = upright.transpose(turn)
         size = size[::-1] if turn in SWAPS_SIDES else size
-    return Photograph(upright, size, turn)
+    return Photograph(upright, size, tiff_turn if turn is None else turn)
 
 
 def _at_full_depth(image: Image.Image, file: IO[bytes]) -> Image.Image:
@@ -83,16 +85,17 @@ def _at_full_depth(image: Image.Image, file: IO[bytes]) -> Image.Image:
         return Image.fromarray(255 - to_8_bits(np.asarray(image)))
     if image.format not in ("PNG", "TIFF", "PPM") or image.mode not in ("RGB", "RGBA"):
         return image
-    if tags.get(TIFF_PLANAR) == 2 and max(tags[TIFF_BITS]) > 8 and image.info["compression"] == "raw":
+    is_dark = max(high for _, high in image.getextrema()[:3]) < 64  # type: ignore[misc]
+    if tags.get(TIFF_PLANAR) == 2 and max(tags[TIFF_BITS]) > 8 and (is_dark or image.info["compression"] == "raw"):
         raise Unreadable("a 16-bit TIFF with its colours in separate planes. Save it with them interleaved")
-    if max(high for _, high in image.getextrema()[:3]) >= 64:  # type: ignore[misc]
+    if not is_dark:
         return image
     import cv2
 
     file.seek(0)
     flags = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION
     deep: Any = cv2.imdecode(np.frombuffer(file.read(), np.uint8), flags)
-    is_usable = deep is not None and deep.dtype == np.uint16 and tags.get(TIFF_PLANAR) != 2
+    is_usable = deep is not None and deep.dtype == np.uint16
     return Image.fromarray(to_8_bits(deep)) if is_usable else image
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -18,10 +17,12 @@ from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.labels.reader import Labelling, read_labels
 from retlab.data.labels.tables import Grid, is_table, read_grids
 from retlab.data.mask_classes import name_classes
+from retlab.data.mask_reading import NO_MASK_OPTIONS, MaskOptions
 from retlab.data.masks import STRAY_MASK, pair_masks, stray_masks
+from retlab.data.packed import is_archive, packed_photographs
 from retlab.data.photographs import find_photographs, is_hidden, may_be_dicom, read_photograph
 from retlab.data.problems import Problem
-from retlab.errors import UserError, some_of
+from retlab.errors import UserError
 from retlab.records import RECORD, fingerprint
 from retlab.storage import FileEntry, Location
 
@@ -32,7 +33,8 @@ class Inventory:
 
     source: Location
     labelling: Labelling
-    masks: dict[str, dict[Location, str]]  # by photograph: each mask, and its class
+    masks: dict[str, dict[Location, str]]  # by photograph: each mask, and what its name says that it marks
+    mask_options: MaskOptions
     pseudonym_key: bytes | None
     inputs: dict[str, Any]  # changes whenever the dataset would
 
@@ -40,37 +42,44 @@ class Inventory:
         return replace(self, labelling=labelling, inputs=self.inputs | _label_inputs(labelling))
 
 
-def take_inventory(source: Location, options: LabelOptions, mask_folder: Location | None = None) -> Inventory:
+def take_inventory(source: Location, options: LabelOptions, mask_options: MaskOptions = NO_MASK_OPTIONS) -> Inventory:
+    mask_folder = mask_options.folder
     for folder in filter(None, (source, mask_folder)):
         if not folder.is_dir():
-            raise UserError(f"{folder} is not a folder.")
+            raise UserError(f"{folder} is not a folder.{' Unpack it first.' * is_archive(folder.name)}")
     if (source / RECORD).is_file() and (source / MANIFEST).is_file():
         raise UserError(
             f"{source} is a prepared dataset, which never changes. Prepare its source folder again instead."
         )
-    if mask_folder and mask_folder.holds(source):
-        raise UserError(f"--masks {mask_folder} holds the photographs too. Give a folder that has only masks.")
+    is_mixed = mask_folder == source
+    if mask_folder and mask_folder.holds(source) and not is_mixed:
+        raise UserError(f"--masks {mask_folder} holds the photographs' folder. Give that one, or a folder of masks.")
     files, links = source.files_and_links()
-    images = [
-        file for file in find_photographs(source, files) if not (mask_folder and mask_folder.holds(source / file.path))
-    ]
-    strays = stray_masks(source, images)
+    images = find_photographs(source, files)
+    if mask_folder and not is_mixed:
+        images = [file for file in images if not mask_folder.holds(source / file.path)]
+    strays = stray_masks(source, images, are_expected=is_mixed)
     sizes = {file.path: file.size for file in images if file.path not in strays}
     index, largest_copy = PhotographIndex(list(sizes), source.name), functools.partial(_largest_copy, source, sizes)
-    labelling = read_labels(index, _grids(source, files, options), options, largest_copy) if sizes else None
+    packed = packed_photographs(source, files)
+    tables = [file for file in files if file.path not in packed]
+    labelling = read_labels(index, _grids(source, tables, options), options, largest_copy) if sizes else None
     if labelling is None or not labelling.paths:
-        raise UserError(f"There are no photographs in {source}.")
+        cause = next((f" {path} is {remedy}." for path, remedy in packed.items()), "")
+        raise UserError(f"There are no photographs in {source}.{cause}")
+    labelling.problems += [Problem(path, "packed", f"it is {remedy}") for path, remedy in packed.items()]
 
-    mask_files = find_photographs(mask_folder, mask_folder.files()) if mask_folder else []
-    paired, problems = pair_masks(labelling.paths, [file.path for file in mask_files] or labelling.masks)
+    mask_files = find_photographs(mask_folder, mask_folder.files()) if mask_folder and not is_mixed else []
+    mask_paths = sorted({*strays, *labelling.masks}) if is_mixed else [file.path for file in mask_files]
+    paired, problems = pair_masks(labelling.paths, mask_paths or labelling.masks)
     if mask_folder and not paired:
         raise UserError(f"No mask in {mask_folder} is named for a photograph, as {labelling.paths[0]} with a suffix.")
-    labelling.problems += problems + [Problem(path, "mask", STRAY_MASK) for path in sorted(strays)]
+    labelling.problems += problems + [Problem(path, "mask", STRAY_MASK) for path in sorted(strays) if not is_mixed]
     labelling.problems += [Problem(path, "link", fate) for path, fate in links.items() if not is_hidden(path)]
     classes = name_classes(paired, mask_folder.name if mask_folder else labelling.layout)
-    masks = {path: {(mask_folder or source) / one: classes[one] for one in found} for path, found in paired.items()}
-    if counts := Counter(classes.values()):
-        labelling.notes.append(f"The masks mark: {some_of((f'{name} ({n})' for name, n in counts.items()), 12)}.")
+    masks = {path: {(mask_folder or source) / mask: classes[mask] for mask in own} for path, own in paired.items()}
+    if mask_options.recorded and not masks:
+        raise UserError("--mask-background and --masks-drawn-on need masks. Give their folder as --masks.")
 
     key = pseudonym_key() if any(map(may_be_dicom, labelling.paths)) else None
     inputs = {
@@ -78,9 +87,10 @@ def take_inventory(source: Location, options: LabelOptions, mask_folder: Locatio
         "files": fingerprint([(file.path, file.size, file.modified_ns) for file in (*images, *mask_files)]),
         **_label_inputs(labelling),
         "masks": len(masks),
+        **mask_options.recorded,
         "pseudonym_key": fingerprint(key)[:8] if key else None,
     }
-    return Inventory(source, labelling, masks, key, inputs)
+    return Inventory(source, labelling, masks, mask_options, key, inputs)
 
 
 def _largest_copy(source: Location, sizes: dict[str, int], paths: Sequence[str]) -> str | None:
@@ -104,17 +114,21 @@ def _label_inputs(labelling: Labelling) -> dict[str, Any]:
     }
 
 
+def _within(source: Location, grid: Grid) -> Grid:
+    """A table that lies in the source, with the folders that lead to it."""
+    folders = grid.file.uri.removeprefix(source.uri).split("/")[1:-1] if source.holds(grid.file) else ()
+    return replace(grid, folders=tuple(folders))
+
+
 def _grids(source: Location, files: list[FileEntry], options: LabelOptions) -> list[Grid]:
     if options.tables:
         given = ([table] if isinstance(table, Grid) else read_grids(Location(table)) for table in options.tables)
-        return [grid for grids in given for grid in grids]
+        return [_within(source, grid) for grids in given for grid in grids]
     grids = []
     for file in files if options.layout != "plain" else ():
         if is_table(file.path) and not is_hidden(file.path):
             try:
-                grids += [
-                    replace(grid, folders=tuple(file.path.split("/")[:-1])) for grid in read_grids(source / file.path)
-                ]
+                grids += [_within(source, grid) for grid in read_grids(source / file.path)]
             except UserError as error:  # nobody asked for this table, so the photographs go on
                 grids.append(Grid(source / file.path, [], fault=str(error)))
     return grids

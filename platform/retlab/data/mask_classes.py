@@ -1,13 +1,9 @@
-"""What each mask marks, by its name and its folder, and the classes of a mask that holds several."""
+"""What each mask marks, by its name and its folder."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
 
 from retlab.data.labels.names import shared_length, split_of_path, without_suffix
 
@@ -27,7 +23,12 @@ KNOWN = LESIONS | {
 GENERIC = re.compile(r"\b(masks?|labels?|gt|seg|segmentations?|annotations?|ground ?truths?|training|train|test)\b")
 UNNAMED = "mask"
 VALUE = "#"  # in a stored key, between a class and a mask's value
-MAX_VALUES = 16
+# What an eye may lack, and what every eye has. A name that fits both, as `disc haemorrhage` does, is a lesion's.
+LESION_WORDS = re.compile(
+    r"lesion|aneurysm|ha?emorrh|bleed|exudat|drusen|cotton|atroph|scar|laser|o?edema|neovasc|n(a)?ev(us|i)|detach|"
+    r"fibro|pigment|tumou?r|\b(irma|nv[de]?|ppa|ga|cnv|spots?|bright|dark|red)\b"
+)
+ANATOMY_WORDS = re.compile(r"cup|excavation|dis[ck]|papill|fovea|macula|vess|arter|vein|venul|\b(oc|od|onh|rim|av)\b")
 
 
 def name_classes(paired: Mapping[str, Sequence[str]], source: str = "") -> dict[str, str]:
@@ -53,18 +54,9 @@ def name_classes(paired: Mapping[str, Sequence[str]], source: str = "") -> dict[
     return names
 
 
-def marked_by_value(mask: Image.Image) -> dict[str, NDArray[np.bool_]]:
-    """Where a mask has each of its values, other than its corners'. A smoothed or compressed one has one value."""
-    pixels = np.atleast_3d(np.asarray(mask)).astype(np.int32)
-    is_grey = (pixels == pixels[..., :1]).all()
-    values = pixels[..., 0] if is_grey else pixels @ np.array([2**16, 2**8, 1], np.int32)
-    if len(levels := np.unique(values)) > MAX_VALUES:
-        values, levels = 255 * (pixels.max(2) > pixels.max() / 2), np.array([0, 255])
-        is_grey = np.True_
-    corners = values[[0, 0, -1, -1], [0, -1, 0, -1]]
-    background = corners[0] if (corners == corners[0]).all() and len(levels) > 1 else 0
-    found = {str(level) if is_grey else f"{level:06x}": values == level for level in levels if level != background}
-    return found or {"": np.zeros(values.shape, bool)}
+def is_one_structure(name: str) -> bool:
+    """Several colours in its masks are then parts of one class."""
+    return name in KNOWN or bool(re.fullmatch(r"(optic )?cup|oc|fovea|macula", name))
 
 
 def _known(text: str) -> str | None:

@@ -15,6 +15,7 @@ class Problem(NamedTuple):
 
 MEANINGS = {
     "unreadable": "Files that can't be read. They are left out.",
+    "packed": "Archives and Parquet shards, whose photographs are left out until you unpack them.",
     "mask": "Masks that lie among the photographs. Those that are named for a photograph are left out.",
     "link": "Links to folders. One that leads back, or to a folder that is read already, isn't followed.",
     "uncropped": "Photographs in which `crop_to_field` found no field on a plain surround. They are stored whole.",
@@ -32,5 +33,5 @@ MEANINGS = {
     "shortcut": "Tasks that can be predicted without seeing the retina, so that a high score says little of disease.",
     "no-mask": "Photographs with no mask.",
     "unpaired-mask": "Masks with no photograph.",
-    "bad-mask": "Masks that can't be read, or don't have their photograph's shape.",
+    "bad-mask": "Masks that can't be read, don't have their photograph's shape, or mark the whole frame.",
 }

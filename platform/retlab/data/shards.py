@@ -20,8 +20,8 @@ from retlab.config.settings import PrepareSettings
 from retlab.data.copies import signature
 from retlab.data.decoding import Photograph, Unreadable, reduced_size
 from retlab.data.field_of_view import WHOLE_FRAME, Box, FieldOfView, find_field, in_pixels
-from retlab.data.mask_classes import DISC, FIELD
-from retlab.data.masks import is_mask, stored_classes, stored_mask
+from retlab.data.mask_reading import Legends, PhotographMasks
+from retlab.data.masks import is_mask
 from retlab.data.photographs import encode_jpeg, read_photograph
 from retlab.data.problems import Problem
 from retlab.records import fingerprint
@@ -65,7 +65,7 @@ class ShardJob:
     number: int
     paths: list[str]
     settings: PrepareSettings
-    masks: dict[str, dict[Location, str]]
+    masks: Legends
     pseudonym_key: bytes | None = field(repr=False)
 
 
@@ -161,10 +161,8 @@ def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict
     masks = {}
     if path in job.masks:
         try:
-            marked = {file: name for file, name in job.masks[path].items() if name != FIELD}
-            findings = [file for file in marked if marked[file] != DISC] or list(marked)  # the disc is no fine detail
-            masks = _masks(job, path, stored_mask(findings, photograph, _box(crop), image.size)) if findings else {}
-        except (Unreadable, FileNotFoundError, PermissionError) as error:
+            masks = _masks(job, path, PhotographMasks(job.masks[path], photograph), _box(crop), image.size)
+        except (Unreadable, *FILE_FAULTS) as error:
             problems.append((photograph_id(path), "bad-mask", f"its mask is left out: {error}"))
     content, field_of_view = encode_jpeg(image), find_field(image)
     darkest, brightest = np.quantile(np.asarray(image)[::4, ::4], [0.01, 0.99], axis=(0, 1))
@@ -185,12 +183,17 @@ def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict
     }
 
 
-def _masks(job: ShardJob, path: str, joined: bytes) -> dict[str, Any]:
+def _masks(job: ShardJob, path: str, masks: PhotographMasks, box: Box, size: tuple[int, int]) -> dict[str, Any]:
+    if not masks.has_findings:
+        return {}
     larger = job.settings.model_copy(update={"long_side": max(LARGE_SIDE, job.settings.long_side)})
     with (job.source / path).open() as file:
-        photograph, image, crop = reduce_photograph(file, larger, job.pseudonym_key)
-    by_class = stored_classes(job.masks[path], photograph, _box(crop), image.size)
-    return {"mask": joined, "large_image": encode_jpeg(image), "class_masks": by_class}
+        _, large, crop = reduce_photograph(file, larger, job.pseudonym_key)
+    return {
+        "mask": masks.joined(box, size),
+        "large_image": encode_jpeg(large),
+        "class_masks": masks.by_class(_box(crop), large.size),
+    }
 
 
 def _box(crop: FieldOfView | None) -> Box:

@@ -3,10 +3,24 @@
 from __future__ import annotations
 
 from retlab.data.inventory import Inventory
+from retlab.data.mask_reading import Legends, Surveyed, legends_of, survey_masks
+from retlab.reports.terminal import progress_bar
 from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
+from retlab.runtime.tasks import run_tasks
+
+WITHOUT_RAY = 2000  # photographs, whose masks threads read sooner than Ray would start
 
 
-def mask_legends(cluster: Cluster, inventory: Inventory) -> dict[str, dict[Location, str]]:
-    """For each photograph, how to read each of its masks."""
-    return inventory.masks
+def mask_legends(cluster: Cluster, inventory: Inventory) -> Legends:
+    """For each photograph, how to read each of its masks. What was decided is added to the inventory's notes."""
+    if not inventory.masks:
+        return {}
+    calls = [(inventory.source / path, list(files)) for path, files in inventory.masks.items()]
+    surveyed: Surveyed = {}
+    with progress_bar("Surveying masks", len(calls)) as advance:
+        for done, found in enumerate(run_tasks(cluster, survey_masks, calls, len(calls) <= WITHOUT_RAY), 1):
+            surveyed |= found
+            advance(done, "")
+    legends, notes = legends_of(inventory.masks, surveyed, inventory.mask_options)
+    inventory.labelling.notes += notes
+    return legends

@@ -73,12 +73,32 @@ class Entries:
         """The tables are matched together, since one may show that another's photographs are absent."""
         rows = [(listing, entry) for listing in listings for entry in listing.entries]
         located = self.index.locate(entry.path for _, entry in rows)
-        candidates = [self._narrowed(listing, entry, located.get(entry.path, [])) for listing, entry in rows]
+        candidates = [
+            self._narrowed(listing, entry, paths)
+            for listing in listings
+            for entry, paths in zip(listing.entries, self._beside_the_table(listing, located), strict=True)
+        ]
         self._choose_among_copies([entry for _, entry in rows], candidates)
         self._drop_namesakes_in_other_splits(rows, candidates)
         in_turn = iter(candidates)
         for listing in listings:
             self._record(listing, [next(in_turn) for _ in listing.entries])
+
+    def _beside_the_table(self, listing: Listing, located: Mapping[str, list[str]]) -> list[list[str]]:
+        """Each row's candidates. Where other folders repeat its names, a table speaks only of its own folder."""
+        candidates = [located.get(entry.path, []) for entry in listing.entries]
+        folders = listing.sheet.grid.folders
+        homes = ("/".join(folders[:depth]) + "/" for depth in range(len(folders), 0, -1))
+        home = next((home for home in homes if any(path.startswith(home) for path in self.paths)), "")
+        at_home = [[path for path in paths if path.startswith(home)] for paths in candidates]
+        names_repeat = any(0 < len(own) < len(paths) for own, paths in zip(at_home, candidates, strict=True))
+        splits = {entry.fields.get("split") for entry in listing.entries}
+        names_other_folders = any(
+            paths and not own and folders_of(entry.path)[:1] == folders_of(paths[0])[:1] != ()
+            for entry, own, paths in zip(listing.entries, at_home, candidates, strict=True)
+        )
+        is_local = names_repeat and len(splits) == 1 and not names_other_folders and not listing.published
+        return at_home if is_local else candidates
 
     def _narrowed(self, listing: Listing, entry: Entry, paths: list[str]) -> list[str]:
         if listing.split and listing.split in self._split_folders:

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from retlab.data.labels.names import whole_number, without_leading_zeros, without_suffix
 
 Folders = tuple[str, ...]
+QUOTES = " '\"‘’“”`"  # that a script left around a name
 OUTSIDE = re.compile(r"|~|\.\.|\w+:")  # the first folder of a path that starts outside the source
 
 
@@ -105,4 +106,5 @@ def _parts(path: str) -> list[str]:
 
 
 def _key(name: str) -> str:
-    return without_leading_zeros(whole_number(without_suffix(without_suffix(name)).strip())).casefold()
+    stem = without_suffix(without_suffix(name.strip(QUOTES))).strip(QUOTES)
+    return without_leading_zeros(whole_number(stem)).casefold()

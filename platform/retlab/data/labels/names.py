@@ -14,6 +14,7 @@ SPLIT_WORDS = {
     "test": ("test", "testing", "testset"),
 }
 SPLITS = {word: split for split, spellings in SPLIT_WORDS.items() for word in spellings}
+NNUNET_FOLDERS = {"imagesTr": "train", "labelsTr": "train", "imagesTs": "test", "labelsTs": "test"}
 EYES = dict.fromkeys(("left", "l", "os", "le"), "left") | dict.fromkeys(("right", "r", "od", "re"), "right")
 # What may stand beside a split's name in a folder's name. Any other word, as in `stress_test`, makes it no split.
 FILLER_WORDS = {"set", "sets", "split", "data", "dataset", "images", "image", "imgs", "photos", "refuge", "resized"}
@@ -32,6 +33,8 @@ def split_in_name(name: str) -> str | None:
 def split_of_path(path: str) -> str | None:
     """The split that the nearest folder is named for."""
     for folder in reversed(path.split("/")[:-1]):
+        if folder in NNUNET_FOLDERS:
+            return NNUNET_FOLDERS[folder]
         telling = [word for word in words(folder) if len(word) > 1 and word not in FILLER_WORDS]
         if len(telling) == 1 and telling[0] in SPLITS:
             return SPLITS[telling[0]]

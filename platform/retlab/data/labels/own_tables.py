@@ -81,10 +81,7 @@ def read_own_tables(
         if not any(sheet.rows for sheet in sheets if sheet.grid.file == file):
             raise UserError(f"{file.name} has no rows of labels.")
         if not any(sheet.grid.file == file for sheet, _ in used):
-            raise UserError(
-                f"No column of {file.name} names a photograph in the folder, such as {some_of(index.paths, 3)}. "
-                "Check the folder and the table, or name the column with --image-column."
-            )
+            raise _names_no_photograph([sheet for sheet in sheets if sheet.grid.file == file], index, options)
     for option, names in (
         ("--label", options.label_kinds),
         ("--keep", options.keep),
@@ -112,6 +109,25 @@ def read_own_tables(
                 columns[f"label:{name}"] = column
         listings.append(_listing(index, sheet, image, columns, table_split, len(set(table_splits) - {None}) > 1))
     return listings, labels
+
+
+def _names_no_photograph(sheets: Sequence[Sheet], index: PhotographIndex, options: LabelOptions) -> UserError:
+    """Quotes the table beside the folder, so that the user sees how their names differ."""
+    sheets = [sheet for sheet in sheets if sheet.rows]
+    photographs = f"a photograph in the folder, such as {some_of(index.paths, 3)}"
+    for sheet in sheets:
+        if options.image_column and (column := sheet.find([options.image_column])) is not None:
+            cell = next(filter(None, sheet.cells(column)), "")
+            return UserError(
+                f"In {sheet.name}, the column '{sheet.header[column]}' has cells such as \"{cell}\", and none names "
+                f"{photographs}. Check the folder, or make the cells match the file names."
+            )
+    number, row = sheets[0].rows[0]
+    cells = some_of(f'"{cell[:60]}"' for cell in row if cell)
+    return UserError(
+        f"No column of {sheets[0].grid.file.name} names {photographs}. Its row {number} has {cells}. "
+        "Check the folder and the table, or name the column with --image-column."
+    )
 
 
 def _listing(

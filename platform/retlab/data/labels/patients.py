@@ -6,9 +6,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from retlab.data.labels.codes import NOT_AVAILABLE
 from retlab.data.labels.entries import Entry
 from retlab.data.labels.names import split_of_path, whole_number
-from retlab.data.labels.values import NOT_AVAILABLE, Column, commonest_spellings
+from retlab.data.labels.values import Column, commonest_spellings
 from retlab.errors import UserError
 
 NOBODY = re.compile(
@@ -19,6 +20,11 @@ NOBODY = re.compile(
 ID_AND_EYE = r"(^|/)(?P<patient>[a-z]*[-_ ]?\d+)[-_ ]?(?P<eye>left|right|os|od|le|re|l|r)([-_ ]?\d)?\.(?!dcm|dic)\w+$"
 
 
+def spelling_of(patient_id: str) -> tuple[str, ...]:
+    """Its words and numbers, without case, punctuation or leading zeros."""
+    return tuple(re.findall(r"[1-9]\d*|0(?!\d)|[^\W\d_]+", patient_id.casefold()))
+
+
 def read_patients(column: Column) -> list[str | None]:
     """IDs that differ only in case, punctuation or leading zeros are one patient, which can never let one leak."""
     cells = [whole_number(cell) for cell in column.cells]
@@ -26,7 +32,7 @@ def read_patients(column: Column) -> list[str | None]:
         raise column.refusal(rounded, "has lost digits to a spreadsheet. Export that column as text.")
     absent = NOT_AVAILABLE | {text.casefold() for text in column.missing if not text.isdecimal()}  # 9 may be a patient
     known = Counter(cell for cell in cells if cell.casefold() not in absent and not NOBODY.fullmatch(cell))
-    usual = commonest_spellings(known, lambda cell: tuple(re.findall(r"[1-9]\d*|0(?!\d)|[^\W\d_]+", cell.casefold())))
+    usual = commonest_spellings(known, spelling_of)
     if other := next((cell for cell in usual if usual[cell] != cell), None):
         column.notes.append(f"IDs that are spelt as alike as '{other}' and '{usual[other]}' count as one patient.")
     return [usual.get(cell) for cell in cells]

@@ -15,7 +15,15 @@ from retlab.data.labels.names import EYES, SPLIT_WORDS, split_in_name
 from retlab.data.labels.own_tables import LabelOptions, read_own_tables
 from retlab.data.labels.patients import patients_in_names, read_patients
 from retlab.data.labels.positive import settle_positives
-from retlab.data.labels.recognition import FOLDERS, class_folder, recognise, stray_tables, tables_of
+from retlab.data.labels.recognition import (
+    FOLDERS,
+    PLAIN,
+    class_folders,
+    has_wrapped_classes,
+    recognise,
+    stray_tables,
+    tables_of,
+)
 from retlab.data.labels.sheets import loose, to_sheet
 from retlab.data.labels.tables import Grid
 from retlab.data.labels.values import Column, read_values, to_task, two_scales
@@ -66,10 +74,12 @@ def read_labels(
     for kept in layout.keep:
         result.columns[kept] = entries.values(kept, _numbers_or_text)
     if name == FOLDERS:
-        cells = [class_folder(path) or "" for path in result.paths]
+        cells = [folder or "" for folder in class_folders(result.paths)]
         folders = Column("label", cells, result.paths.__getitem__, missing=options.missing)
         _add_task(result, *to_task("label", _numbers_or_text(folders)))
         entries.notes.append("Each folder is taken for a class. With --layout plain, none is.")
+    elif not options.layout and not options.tables and name == PLAIN and has_wrapped_classes(result.paths):
+        entries.notes.append("The photographs have no labels. If their folders are classes, add --layout folders.")
     _add_label_columns(result, entries, labels or flags, as_tasks=bool(labels))
     for kept in options.keep:
         if kept not in labels and kept not in layout.keep and loose(kept) not in ("eye", "split", "patient"):

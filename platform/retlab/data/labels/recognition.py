@@ -78,12 +78,27 @@ def _is_all_zeros(source: FromTable, grid: Grid) -> bool:
     return len(sheet.rows) > 2 and set(cells) == {"0"} and not source.other_columns_are_labels
 
 
-def class_folder(path: str) -> str | None:
-    """The folder at the top, or just below a split's folder."""
+def class_folders(images: Sequence[str]) -> list[str | None]:
+    """Each one's first folder below its split's, and below any that only wraps them all, as an archive's does."""
+    below = list(map(_folders_below_split, images))
+    while len({folders[0] for folders in below if folders}) == 1:
+        inner = [folders[1] for folders in below if len(folders) > 1]
+        if 2 * len(inner) <= len(images) or all(map(NOT_A_CLASS.fullmatch, inner)):
+            break
+        below = [folders[1:] for folders in below]
+    return [folders[0] if folders else None for folders in below]
+
+
+def has_wrapped_classes(images: Sequence[str]) -> bool:
+    """Whether the folders would be taken for classes, were it not for one around them all."""
+    wrappers, inner = zip(*(path.partition("/")[::2] for path in images), strict=True)
+    return len(set(wrappers)) == 1 and all(inner) and _has_class_folders(inner)
+
+
+def _folders_below_split(path: str) -> list[str]:
     folders = path.split("/")[:-1]
     splits = [place for place, folder in enumerate(folders) if split_of_path(f"{folder}/")]
-    below = folders[splits[-1] + 1 :] if splits else folders
-    return below[0] if below else None
+    return folders[splits[-1] + 1 :] if splits else folders
 
 
 def _has_masks(name: str, images: Sequence[str]) -> bool:
@@ -120,7 +135,7 @@ def _label_sources(layout: Layout, images: Sequence[str], grids: Sequence[Grid])
 
 
 def _has_class_folders(images: Sequence[str]) -> bool:
-    classes = Counter(map(class_folder, images))
+    classes = Counter(next(iter(_folders_below_split(path)), None) for path in images)
     if None in classes or len(classes) < 2 or all(NOT_A_CLASS.fullmatch(str(name)) for name in classes):
         return False
     if all(map(split_of_path, images)):
@@ -132,7 +147,7 @@ def _has_class_folders(images: Sequence[str]) -> bool:
 def _check_choice(name: str, images: Sequence[str], grids: Sequence[Grid]) -> None:
     if name not in LAYOUT_NAMES:
         raise UserError(f"There is no layout '{name}'. The layouts are: {', '.join(LAYOUT_NAMES)}.")
-    if name == FOLDERS and not any(map(class_folder, images)):
+    if name == FOLDERS and not any(class_folders(images)):
         raise UserError("The layout 'folders' needs a folder for each class, and there are none.")
     if name in LAYOUTS and not any(_label_sources(LAYOUTS[name], images, grids)):
         source = LAYOUTS[name].sources[0]

@@ -1,9 +1,10 @@
-"""Reading CSV, TSV, Excel and Parquet files as rows of tidy text, however they were saved."""
+"""Reading CSV, TSV, Excel, Parquet and JSON files as rows of tidy text, however they were saved."""
 
 from __future__ import annotations
 
 import csv
 import io
+import json
 import re
 import unicodedata
 import zipfile
@@ -22,7 +23,8 @@ from retlab.data.labels.workbook_limits import MAX_CELLS, check_workbook_size
 from retlab.errors import UserError, first_line
 from retlab.storage import Location
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet", ".jsonl"}
+JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 MAX_BYTES = 256 * 2**20
 SEPARATORS = (",", ";", "\t", "|")
 SAMPLE_ROWS = 200
@@ -141,8 +143,10 @@ def _read_text(file: Location, content: bytes) -> Grid:
     encoding = chardet.detect(content, max_bytes=MAX_BYTES, include_encodings=candidates)["encoding"] or "utf-8"
     text = content.decode(encoding, "replace")
     if len(re.findall(r"[\x01-\x08\x0e-\x19]", text[:2000])) > 5:
-        raise UserError(f"{file} isn't a table. Save it as CSV, TSV, xlsx, xls or Parquet.")
+        raise UserError(f"{file} isn't a table. Save it as CSV, TSV, xlsx, xls, Parquet or JSON.")
     text = text.replace("\0", "").lstrip("\ufeff")
+    if JSON_START.match(text) or file.name.lower().endswith(".json"):
+        return _read_json(file, text)
     hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)  # Excel's own way to name the separator
     text = text[hint.end() :] if hint else text
     separator = hint[1] if hint else _separator(text)
@@ -152,6 +156,29 @@ def _read_text(file: Location, content: bytes) -> Grid:
         return _grid(file, _rows(file, text, separator), separator=separator, guessed_encoding=guessed)
     except csv.Error as error:
         raise UserError(f"Can't read {file}: {error}.") from error
+
+
+def _read_json(file: Location, text: str) -> Grid:
+    """A list of records, or a record on each line."""
+    lines = [line for line in text.split("\n") if line.strip()]
+    may_have_lines = len(lines) > 1 or not file.name.lower().endswith(".json")
+    has_lines = may_have_lines and all(line.startswith("{") and line.rstrip().endswith("}") for line in lines)
+    try:
+        records = list(map(json.loads, lines)) if has_lines else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{file} isn't valid JSON: {error}.") from error
+    if not isinstance(records, list) or not all(map(_is_record, records)):
+        raise UserError(
+            f"{file} is JSON, but not a table: it starts {' '.join(text[:60].split())}. retlab reads a list of "
+            'records, such as {"file": "a.jpg", "grade": 2}, or one on each line. Save it so, or as CSV.'
+        )
+    header = list(dict.fromkeys(name for record in records for name in record))
+    return _grid(file, [header, *([record.get(name) for name in header] for record in records)])
+
+
+def _is_record(value: object) -> bool:
+    """It holds a value of its own, and not just further lists and objects."""
+    return isinstance(value, dict) and not all(isinstance(cell, dict | list) for cell in value.values())
 
 
 def _reader(text: str, separator: str, **dialect: Any) -> Any:
