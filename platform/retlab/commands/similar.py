@@ -19,11 +19,12 @@ from retlab.data.copies import as_signatures, copy_pairs, signature
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.decoding import Unreadable
-from retlab.data.dicom import pseudonym_key
+from retlab.data.dicom import may_be_one_patient, pseudonym_key
 from retlab.data.field_of_view import find_field
+from retlab.data.labels.patients import spelling_of
 from retlab.data.photographs import decode_stored, encode_jpeg, find_photographs, may_be_dicom
 from retlab.data.read_plan import Indices
-from retlab.data.shards import printable, reduce_photograph
+from retlab.data.shards import printable, read_rows, reduce_photograph, shard_file
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
@@ -153,6 +154,7 @@ def _read(
         pixels = encoder.preprocessing.pixels(decode_stored(encode_jpeg(image)))[None]
         query["features"] = encoder.embed_pixels(pixels, choose_dtype(settings.features.precision, device))[0]
         query |= {"signature": signature(image, find_field(image).box), "patient": photograph.patient}
+        query["spelling"] = spelling_of(photograph.patient_id)
         query |= {"file": fingerprint(content), "picture": thumbnail(image) if place < ON_THE_PAGE else ""}
     return queries
 
@@ -160,14 +162,26 @@ def _read(
 def _own_rows(dataset: Dataset, queries: list[Query]) -> list[list[int]]:
     """For each, the dataset's rows that are the same file or a copy, and then those of its DICOM patient."""
     copies = copy_pairs(as_signatures([query["signature"] for query in queries]), dataset.signatures())
-    files, patients = (np.array(dataset.manifest[name].to_pylist(), object) for name in ("file_fingerprint", "patient"))
+    files = np.array(dataset.manifest["file_fingerprint"].to_pylist(), object)
+    patients = _patients(dataset) if any(query["patient"] for query in queries) else []
     own = [np.flatnonzero(files == query["file"]).tolist() for query in queries]
     for place, row in sorted(copies):
         own[place].append(row)
     for query, rows in zip(queries, own, strict=True):
         query["itself"] = rows[0] if rows else None
-        rows += np.flatnonzero(patients == query["patient"]).tolist() if query["patient"] else []
+        for row, (pseudonym, spelling) in enumerate(patients if query["patient"] else ()):
+            by_header = pseudonym and may_be_one_patient(pseudonym, query["patient"])
+            by_table = spelling and spelling == query["spelling"]
+            if by_header or by_table:
+                rows.append(row)
     return own
+
+
+def _patients(dataset: Dataset) -> list[tuple[str | None, tuple[str, ...]]]:
+    """Each row's pseudonym from its own DICOM header, and the spelling of its ID, which may be the hospital's too."""
+    rows = dataset.manifest.select(["shard", "row", "patient"]).to_pylist()
+    pseudonyms = read_rows([(shard_file(dataset.folder, row["shard"]), row["row"]) for row in rows], "patient")
+    return [(pseudonym, spelling_of(row["patient"] or "")) for pseudonym, row in zip(pseudonyms, rows, strict=True)]
 
 
 def _rows(dataset: Dataset, query: Query) -> list[dict[str, Any]]:

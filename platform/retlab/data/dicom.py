@@ -1,4 +1,4 @@
-"""DICOM photographs. Only the pixels, the eye and a keyed pseudonym of the patient leave this module."""
+"""DICOM photographs. Only their pixels, their eye and a keyed pseudonym of their patient are ever stored."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import logging
 import os
 import secrets
 import warnings
+from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +22,9 @@ from PIL import Image, UnidentifiedImageError
 from retlab.data.decoding import Photograph, Unreadable, check_pixel_count, decode_image, to_8_bits
 
 COLOURS = ("MONOCHROME1", "MONOCHROME2", "PALETTE COLOR", "RGB", "YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT")
+ISSUER = "@"  # in a pseudonym, between the patient ID's digest and its issuer's
+YBR_TO_RGB = np.array([[1, 1, 1], [0, -0.344, 1.772], [1.402, -0.714, 0]])
+PLAINLY_WRONG = 30  # grey levels, by which a picture is on average unlike any retina
 
 
 def pseudonym_key() -> bytes:
@@ -52,14 +57,38 @@ def read_dicom(file: IO[bytes], key: bytes | None) -> Photograph:
             image = _image(pydicom.dcmread(file))
             side = str(header.get("ImageLaterality") or header.get("Laterality") or "").strip()
             patient = str(header.get("PatientID") or "").strip()
+            issuer = "".join(filter(str.isalnum, str(header.get("IssuerOfPatientID") or ""))).casefold()
     except Unreadable:
         raise
     except Exception as error:  # the message may quote the header, so only its kind is passed on
         raise Unreadable(
             f"a DICOM file that is damaged, truncated or unusually compressed ({type(error).__name__})"
         ) from None
-    pseudonym = f"dicom-{hmac.digest(key, patient.encode(), 'sha256').hex()[:16]}" if key and patient else None
-    return Photograph(image, image.size, eye={"L": "left", "R": "right"}.get(side), patient=pseudonym)
+    pseudonym = pseudonym_of(patient, key) if key and patient else None
+    if key and pseudonym and issuer:
+        pseudonym += ISSUER + hmac.digest(key, issuer.encode(), "sha256").hex()[:8]
+    eye = {"L": "left", "R": "right"}.get(side)
+    return Photograph(image, image.size, eye=eye, patient=pseudonym, patient_id=patient)
+
+
+def pseudonym_of(patient_id: str, key: bytes) -> str:
+    return f"dicom-{hmac.digest(key, patient_id.encode(), 'sha256').hex()[:16]}"
+
+
+def as_patients(pseudonyms: Sequence[str | None]) -> list[str | None]:
+    """An issuer stays only where it parts two people with one ID. A file that names none could be of either."""
+    issuers = defaultdict(set)
+    for pseudonym in filter(None, pseudonyms):
+        patient, _, issuer = pseudonym.partition(ISSUER)
+        issuers[patient].add(issuer)
+    shared = {patient for patient, own in issuers.items() if len(own) > 1 and "" not in own}
+    patients = [pseudonym and pseudonym.partition(ISSUER)[0] for pseudonym in pseudonyms]
+    return [whole if patient in shared else patient for whole, patient in zip(pseudonyms, patients, strict=True)]
+
+
+def may_be_one_patient(first: str, second: str) -> bool:
+    """Of two pseudonyms, of which either may lack its issuer."""
+    return first in (second, second.partition(ISSUER)[0]) or second == first.partition(ISSUER)[0]
 
 
 def _image(dataset: Any) -> Image.Image:
@@ -68,36 +97,72 @@ def _image(dataset: Any) -> Image.Image:
     colours, bits = dataset.PhotometricInterpretation, dataset.BitsStored
     if colours not in COLOURS:
         raise Unreadable("a DICOM file whose colours aren't grey, RGB, full-range YBR or a palette")
-    pixels = _pixels(dataset)  # pydicom turns YBR into RGB
+    pixels, is_ybr = _samples(dataset)
     if colours == "PALETTE COLOR":
         pixels, bits = apply_color_lut(pixels, dataset)[..., :3], 16
     if pixels.dtype != np.uint8 or bits < 8:
         pixels = to_8_bits(pixels.astype(np.float32) - min(0, pixels.min()), bits)
+    if pixels.ndim == 3 and colours != "PALETTE COLOR":
+        pixels = _as_rgb(pixels, is_ybr)
     return Image.fromarray(255 - pixels if colours == "MONOCHROME1" else pixels).convert("RGB")
 
 
-def _pixels(dataset: Any) -> NDArray[Any]:
-    """Headers are often wrong about how the pixels are laid out, and pydicom believes them."""
+def _samples(dataset: Any) -> tuple[NDArray[Any], bool]:
+    """The stored values, and whether they are said to be YBR. Headers are often wrong about how they are laid out."""
     from pydicom import encaps, pixels, uid
 
     syntax = dataset.file_meta.TransferSyntaxUID
+    is_ybr = dataset.PhotometricInterpretation in ("YBR_FULL", "YBR_FULL_422")  # JPEG 2000 undoes its own two kinds
     if syntax.is_compressed:  # a codec has its own order of colours, and its own header
         frame = io.BytesIO(encaps.get_frame(dataset.PixelData, 0, number_of_frames=1))
         dataset.PlanarConfiguration = 0
         with contextlib.suppress(UnidentifiedImageError):
             dataset.Columns, dataset.Rows = Image.open(frame, formats=["JPEG", "JPEG2000"]).size
             check_pixel_count(dataset.Columns * dataset.Rows)
-        if syntax == uid.JPEGBaseline8Bit:
-            decode_image(io.BytesIO(frame.getvalue()), long_side=64)  # refuses one that is cut short
-        return pixels.pixel_array(dataset)
-    stated = pixels.pixel_array(dataset)
+        if syntax in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit) and dataset.BitsAllocated == 8:
+            return _jpeg_samples(frame.getvalue(), is_ybr)
+        return pixels.pixel_array(dataset, raw=True), is_ybr
+    stated = pixels.pixel_array(dataset, raw=True)
     excess = len(dataset.get("PixelData", b"")) - stated.nbytes
     if excess > 1 and excess % stated[:, 0].nbytes == 0:  # whole columns, and so no padding
         raise Unreadable("a DICOM file that holds more pixels than its header says")
     if stated.ndim == 2 or dataset.PhotometricInterpretation == "YBR_FULL_422":
-        return stated
-    other = pixels.pixel_array(dataset, planar_configuration=1 - dataset.PlanarConfiguration)
-    return other if _roughness(other) < 0.7 * _roughness(stated) else stated
+        return stated, is_ybr
+    other = pixels.pixel_array(dataset, raw=True, planar_configuration=1 - dataset.PlanarConfiguration)
+    return other if _roughness(other) < 0.7 * _roughness(stated) else stated, is_ybr
+
+
+def _jpeg_samples(content: bytes, header_says_ybr: bool) -> tuple[NDArray[np.uint8], bool]:
+    """A JPEG's own markers count before the header."""
+    decode_image(io.BytesIO(content), long_side=64)  # refuses one that is cut short
+    jpeg: Any = Image.open(io.BytesIO(content), formats=["JPEG"])
+    transform, has_jfif = jpeg.info.get("adobe_transform"), "jfif" in jpeg.info
+    names = bytes(component[0] for component in jpeg.layer)
+    if not has_jfif and (transform == 0 or (transform is None and names == b"RGB")):
+        return np.asarray(jpeg), False
+    jpeg.draft("YCbCr", jpeg.size)  # so that the decoder converts nothing
+    is_subsampled = len({component[1:3] for component in jpeg.layer}) > 1
+    return np.asarray(jpeg), has_jfif or transform == 1 or is_subsampled or header_says_ybr
+
+
+def _as_rgb(samples: NDArray[np.uint8], is_ybr: bool) -> NDArray[np.uint8]:
+    """Tools often convert the colours and keep the old header. It is overruled where only the other way is a retina."""
+    from pydicom.pixels import convert_color_space
+
+    coarse = samples[::8, ::8].reshape(-1, 3).astype(np.float32)
+    as_rgb, as_ybr = _strangeness(coarse), _strangeness((coarse - (0, 128, 128)) @ YBR_TO_RGB)
+    stated, other = (as_ybr, as_rgb) if is_ybr else (as_rgb, as_ybr)
+    if stated > PLAINLY_WRONG and other < PLAINLY_WRONG / 3:
+        is_ybr = not is_ybr
+    return np.asarray(convert_color_space(samples, "YBR_FULL", "RGB")) if is_ybr else samples
+
+
+def _strangeness(colours: NDArray[np.floating]) -> float:
+    """[N, 3]: how far they are greener or bluer than they are red, and outside what RGB can show."""
+    red, green, blue = colours.T
+    not_red = (np.maximum(green, blue) - red).clip(0)
+    out_of_gamut = np.abs(colours - colours.clip(0, 255)).max(1)
+    return float(np.mean(not_red + out_of_gamut))
 
 
 def _roughness(pixels: NDArray[Any]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pyarrow as pa
 
 from retlab.data.copies import as_signatures, copy_groups
+from retlab.data.dicom import as_patients
 from retlab.data.labels.reader import Labelling
 from retlab.data.shards import printable
 
@@ -15,6 +16,8 @@ def build_manifest(described: pa.Table, labelling: Labelling) -> pa.Table:
     """`described` has a row for each readable photograph. A table's patient and eye come before a DICOM header's."""
     groups = _copy_groups(described)  # the signatures are most of the table, so they leave it before it is sorted
     described = described.drop_columns("signature").append_column("group", groups).sort_by("path")
+    patients = pa.array(as_patients(described["patient"].to_pylist()), pa.string())
+    described = described.set_column(described.column_names.index("patient"), "patient", patients)
     position = {printable(path): index for index, path in enumerate(labelling.paths)}
     order = [position[path] for path in described["path"].to_pylist()]
     columns = {name: described[name] for name in ("id", "path")}

@@ -126,6 +126,14 @@ def test_exif_rotation_is_applied_once(kind, orientation):
     assert read_photograph(io.BytesIO(content)).size == ((96, 128) if orientation > 4 else (128, 96))
 
 
+def with_marker(jpeg, transform=None):
+    """Its JFIF marker gives way to Adobe's, or to none."""
+    adobe = b"" if transform is None else b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00" + bytes([transform])
+    return jpeg[:2] + adobe + jpeg[4 + int.from_bytes(jpeg[4:6]) :]
+
+
+FULL_CHROMA = saved(EYE, "JPEG", quality=95, subsampling=0)
+RGB_AS_IF_YBR = saved(Image.merge("YCbCr", EYE.split()), "JPEG", quality=95, subsampling=0)
 JPEG = {"syntax": uid.JPEGBaseline8Bit, "frame": saved(EYE, "JPEG", quality=95)}
 JPEG_2000 = {"syntax": uid.JPEG2000Lossless, "frame": saved(EYE, "JPEG2000", no_jp2=True)}
 YBR, PLANES = np.asarray(EYE.convert("YCbCr")), COLOUR.transpose(2, 0, 1).tobytes()
@@ -143,6 +151,16 @@ DICOMS = {
     "JPEG of RGB": JPEG | {"frame": saved(EYE, "JPEG", quality=95, keep_rgb=True)},
     "JPEG of RGB called YBR": JPEG
     | {"frame": saved(EYE, "JPEG", quality=95, keep_rgb=True), "PhotometricInterpretation": "YBR_FULL_422"},
+    "Adobe's YBR called RGB": JPEG | {"frame": with_marker(JPEG["frame"], 1)},
+    "Adobe's YBR": JPEG | {"frame": with_marker(FULL_CHROMA, 1), "PhotometricInterpretation": "YBR_FULL"},
+    "unmarked subsampled JPEG called RGB": JPEG | {"frame": with_marker(JPEG["frame"])},
+    "unmarked JPEG of YBR called RGB": JPEG | {"frame": with_marker(FULL_CHROMA)},
+    "unmarked JPEG of RGB": JPEG | {"frame": with_marker(RGB_AS_IF_YBR)},
+    "JPEG of RGB marked as JFIF": JPEG | {"frame": RGB_AS_IF_YBR},
+    "decompressed, but still called YBR": {"PhotometricInterpretation": "YBR_FULL"},
+    "YBR called RGB": {"pixels": YBR, "colour": "RGB"},
+    "JPEG 2000 of YBR called YBR_FULL": JPEG_2000
+    | {"frame": saved(EYE, "JPEG2000", no_jp2=True, mct=1), "PhotometricInterpretation": "YBR_FULL"},
     "JPEG with swapped sides": JPEG | {"PhotometricInterpretation": "YBR_FULL_422", "Rows": 128, "Columns": 96},
     "progressive JPEG": JPEG
     | {"frame": saved(EYE, "JPEG", quality=95, progressive=True), "PhotometricInterpretation": "YBR_FULL_422"},
@@ -177,6 +195,23 @@ def test_dicom_is_scaled_from_the_depth_that_it_fills(filled, declared):
     assert error_of(dicom(deep(COLOUR, filled), "RGB", declared)) == 0
     assert error_of(dicom(deep(255 - GREY, filled), "MONOCHROME1", declared), grey) == 0
     assert error_of(dicom(signed, "MONOCHROME2", declared), grey) == 0
+
+
+@pytest.mark.parametrize("kept", [(0, 1, 0), (0, 0, 1), (1, 0, 0)])
+def test_a_dicom_of_one_colour_channel_keeps_it(kept):
+    pixels = COLOUR * np.array(kept, np.uint8)
+    assert error_of(dicom(pixels), Image.fromarray(pixels)) == 0
+
+
+def test_issuers_part_one_patient_number_only_where_all_its_files_name_one(tmp_path):
+    files = {"a": ("1", "St Ann"), "b": ("1", "ST. ANN"), "c": ("1", "Other"), "d": ("2", "St Ann"), "e": ("2", "")}
+    (source := tmp_path / "source").mkdir()
+    for name, (patient, issuer) in files.items():
+        (source / name).write_bytes(dicom(patient=patient, IssuerOfPatientID=issuer))
+    patient = {path: row["patient"] for path, row in Prepared(source, tmp_path / "out").rows.items()}
+    assert patient["a"] == patient["b"] != patient["c"]
+    assert patient["d"] == patient["e"] != patient["a"]
+    assert "ann" not in repr(patient).casefold()
 
 
 def test_dicom_with_a_palette():
