@@ -7,19 +7,24 @@ import numpy as np
 import onnxruntime
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageOps
 from sklearn.metrics import f1_score
 
 import retlab
 from retlab import tracking
+from retlab.config.evaluation import SegmentSettings
+from retlab.config.features import FeatureSettings
 from retlab.data.annotations import Annotations, read_annotated
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.field_of_view import field_mask
 from retlab.data.synthetic import synthetic_eye
 from retlab.evaluation.mask_heads import trainer
+from retlab.evaluation.mask_heads.canvas import Canvas
+from retlab.evaluation.segmentation.missing_masks import settle_missing_masks
 from retlab.models.segmenter import load_segmenter
 from retlab.storage import Location
+from retlab.workflows.tokens import token_maps_of
 from support import PROJECT, digest
 from support.models import tiny_vit
 
@@ -143,6 +148,57 @@ def test_values_in_one_mask_are_classes_and_an_older_dataset_has_one(cluster, tm
     older = Dataset.open(Location.of(PROJECT / "tests/samples/format-1/masked"))
     assert list(Annotations.of(older).present) == ["mask"]
     assert read_annotated(Corpus.of([older]), 0, ["mask"])[2].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "saves_empty_masks", "asked", "expected"),
+    [
+        ("cup", False, "auto", [1, 1, np.nan, np.nan]),
+        ("fovea", False, "empty", [1, 1, np.nan, np.nan]),
+        ("drusen", False, "auto", [1, 1, 0, 0]),
+        ("drusen", True, "auto", [1, 1, 0, np.nan]),
+        ("drusen", False, "unknown", [1, 1, np.nan, np.nan]),
+        ("region", False, "empty", [1, 1, 0, 0]),
+        ("region", False, "auto", None),
+    ],
+)
+def test_a_missing_mask_is_negative_only_for_a_lesion(tmp_path, name, saves_empty_masks, asked, expected):
+    for folder in ("photos", "masks"):
+        (tmp_path / folder).mkdir()
+    for seed in range(4):
+        image, bright, dark = marked_eye(seed)
+        marks = ImageChops.logical_or(bright, dark)
+        image.save(tmp_path / f"photos/eye{seed}.png")
+        marks.save(tmp_path / f"masks/eye{seed}_disc.png")
+        if seed < 2 + saves_empty_masks:
+            (marks if seed < 2 else Image.new("1", image.size)).save(tmp_path / f"masks/eye{seed}_{name}.png")
+    prepared = retlab.prepare(tmp_path / "photos", tmp_path / "out", masks=tmp_path / "masks")
+    annotations = Annotations.of(Dataset.open(Location.of(prepared.out)))
+    arguments = (annotations, [name], "clinic", "plain", SegmentSettings(missing_masks=asked))
+    if expected is None:
+        with pytest.raises(retlab.UserError, match=r"2 of 4 .* no mask of region.*missing_masks=empty"):
+            settle_missing_masks(*arguments)
+    else:
+        np.testing.assert_array_equal(settle_missing_masks(*arguments)[0].present[name], expected)
+
+
+def test_cached_tokens_follow_the_mask_of_the_field(cluster, tmp_path):
+    image, bright, _ = marked_eye(1)
+    (tmp_path / "photos").mkdir()
+    image.save(tmp_path / "photos/eye.png")
+
+    def tokens(name, field_box):
+        (masks := tmp_path / f"{name}-masks").mkdir()
+        bright.save(masks / "eye_vessels.png")
+        ImageDraw.Draw(field := Image.new("L", image.size)).ellipse(field_box, 255)
+        field.save(masks / "eye_fov.png")
+        dataset = Dataset.open(Location.of(retlab.prepare(tmp_path / "photos", tmp_path / name, masks=masks).out))
+        arguments = (Corpus.of([dataset]), np.array([0]), FeatureSettings(), Canvas(96, 96))
+        return token_maps_of(cluster, tiny_vit(), *arguments).read(0)
+
+    wide, narrow = tokens("wide", (24, 0, 120, 96)), tokens("narrow", (48, 24, 96, 72))
+    assert not np.allclose(wide, narrow, atol=0.01)
+    np.testing.assert_array_equal(tokens("again", (24, 0, 120, 96)), wide)
 
 
 def test_what_cannot_be_segmented_is_refused_before_any_work(lesions, clinic, tmp_path):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,10 +15,11 @@ from retlab.data.dataset import Dataset
 from retlab.data.field_of_view import field_mask
 from retlab.data.mask_classes import DISC, FIELD, KNOWN, SECOND_OBSERVER, UNNAMED, VALUE, VESSELS
 from retlab.data.photographs import decode_stored
+from retlab.data.read_plan import Indices
 from retlab.data.shards import ROWS_PER_GROUP, read_rows, shard_file
 from retlab.records import fingerprint
 
-IN_EVERY_EYE = (VESSELS, SECOND_OBSERVER, DISC)  # without a mask these are unknown, where a lesion is absent
+ALWAYS_IN_VIEW = (VESSELS, SECOND_OBSERVER, DISC)  # an empty mask of these only holds a place
 Mask = NDArray[np.bool_]
 
 
@@ -27,7 +27,8 @@ Mask = NDArray[np.bool_]
 class Annotations:
     """Which classes a dataset's masks mark, and in which photographs."""
 
-    present: dict[str, NDArray[np.float64]]  # by class, for each row of the manifest: 1, 0 or NaN for unknown
+    present: dict[str, NDArray[np.float64]]  # by class, for each row of the manifest: 1, 0, or NaN without its mask
+    has_mask: NDArray[np.bool_]  # of any class
     fingerprint: str
 
     @classmethod
@@ -41,16 +42,29 @@ class Annotations:
             for row, masks in zip(some, _stored_masks(corpus.take(some)), strict=True):
                 keys[row] = [key for key in masks if _name(key) != FIELD]
                 digests += [(key, fingerprint(content)) for key, content in masks.items()]
-        # Values are classes where one mask holds several, as a cup inside its disc.
-        names = [[_name(key) for key in own] for own in keys.values()]
-        by_value = {name for own in names for name in own if own.count(name) > 1 and name not in KNOWN}
-        present: dict[str, NDArray[np.float64]] = defaultdict(lambda: np.where(has_mask, 0.0, np.nan))
+        classes = _class_of_each(keys.values())
+        present = {name: np.full(len(has_mask), np.nan) for name in sorted(set(classes.values()))}
         for row, own in keys.items():
-            for key in (key for key in own if not key.endswith(VALUE)):
-                present[key.replace(VALUE, " ") if _name(key) in by_value else _name(key)][row] = 1
-        for name in present.keys() & IN_EVERY_EYE:
-            present[name][present[name] == 0] = np.nan
-        return cls(dict(sorted(present.items())), fingerprint(digests))
+            names, marked = set(map(_name, own)), {classes[key] for key in own if key in classes}
+            for key, name in classes.items():
+                if name in marked or (_name(key) in names and name not in ALWAYS_IN_VIEW):
+                    present[name][row] = name in marked
+        return cls(present, has_mask, fingerprint(digests))
+
+    def without_mask(self, name: str) -> NDArray[np.bool_]:
+        """The photographs that have masks, but none of this class."""
+        return self.has_mask & np.isnan(self.present[name])
+
+
+def view_fingerprints(corpus: Corpus, rows: Indices) -> NDArray[np.bytes_]:
+    """Of the large photograph and its field of view, for each of these rows. The others' are empty."""
+    fingerprints = np.zeros_like(corpus.fingerprint)
+    for row in rows:
+        own = corpus.take(np.array([row]))
+        large = _cells(own, "large_image")[0] or own.read(np.array([0]))[0]
+        fields = [content for key, content in _stored_masks(own)[0].items() if _name(key) == FIELD]
+        fingerprints[row] = fingerprint(b"".join([large, *fields]))
+    return fingerprints
 
 
 def large_photograph(corpus: Corpus, index: int) -> Image.Image:
@@ -70,6 +84,14 @@ def read_annotated(corpus: Corpus, index: int, classes: Sequence[str]) -> tuple[
     field = marked(FIELD)
     masks = np.array([marked(name) for name in classes], bool).reshape(-1, image.height, image.width)
     return image, field if field.any() else field_mask(image), masks
+
+
+def _class_of_each(keys: Collection[list[str]]) -> dict[str, str]:
+    """By the key of a mask that isn't empty. An older dataset stored each value apart, be it a class or not."""
+    names = [[_name(key) for key in own] for own in keys]
+    by_value = {name for own in names for name in own if own.count(name) > 1 and name not in KNOWN}
+    marked = {key for own in keys for key in own if not key.endswith(VALUE)}
+    return {key: key.replace(VALUE, " ") if _name(key) in by_value else _name(key) for key in marked}
 
 
 def _stored_masks(corpus: Corpus) -> list[dict[str, bytes]]:

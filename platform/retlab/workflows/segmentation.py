@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from retlab.config.loading import to_yaml
 from retlab.config.settings import TrainSettings
 from retlab.data.corpus import Corpus
+from retlab.data.provenance import Provenance, describe_photographs
 from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.tokens import with_random_weights
@@ -56,7 +58,12 @@ def run_segmentation(
     folder: Location,
 ) -> Summary:
     settings = plan.settings
-    encoders = [vit_alone(encoder, "segmentation") for encoder in encoders]
+    without_views = [
+        f"'{encoder.name}' joins several views. Segmentation reads the patch tokens of its ViT alone."
+        for encoder in encoders
+        if vit_alone(encoder) is not encoder
+    ]
+    encoders = [vit_alone(encoder) for encoder in encoders]
     named = dict(zip(distinct_names([encoder.name for encoder in encoders]), encoders, strict=True))
     inputs = evaluation_inputs(plan, named) | {"protocols": [one.name for one in protocols], "masks": plan.masks}
     cells, skipped = plan_cells(plan, named, protocols)
@@ -71,7 +78,7 @@ def run_segmentation(
     def work(job: Job) -> Summary:
         (folder / "config.yaml").write_text(to_yaml(settings))
         warnings = [warning for name, one in named.items() for warning in exposure_warnings(plan, name, one.origin)]
-        for warning in (warnings := [*warnings, *plan.warnings, *skipped, *audit_warnings(plan)]):
+        for warning in (warnings := [*warnings, *without_views, *plan.warnings, *skipped, *audit_warnings(plan)]):
             warn(warning)
         fits = _plan_fits(cluster, plan, named, cells, folder / SCRATCH)
         _train(cluster, [*itertools.chain(*fits.values())], resources, folder / SCRATCH, training.max_failures)
@@ -182,6 +189,7 @@ def _write_models(
     warnings: list[str],
 ) -> None:
     dataset = results.plan.datasets[cell.dataset]
+    described = describe_photographs(dataset)
     for fit in fits:
         found, model = fit.result(), model_folder(folder, cell, fit.fold)
         about = {
@@ -199,4 +207,7 @@ def _write_models(
             "channels": results.plan.settings.segment.channels,
         }
         (model / "README.md").write_text(segmenter_card(about, results, cell, warnings))
+        split = fit.cohort.splits.folds[fit.fold]
+        fitted_on = Provenance.of(described.take(np.r_[split.train, split.val]), labelled=True)
+        (encoder.provenance | fitted_on).write(model)
         write_segmenter(model, encoder, found.head, about)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor
 from retlab import workspace
 from retlab.config.features import FeatureSettings
 from retlab.data.alterations import Alteration
-from retlab.data.annotations import read_annotated
+from retlab.data.annotations import read_annotated, view_fingerprints
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import vit_alone
@@ -52,6 +53,7 @@ def token_maps_of(
     cluster: Cluster, encoder: Encoder, corpus: Corpus, rows: Indices, settings: FeatureSettings, canvas: Canvas
 ) -> StoredTokens:
     """The same for segmentation: several blocks' tokens, all over the canvas."""
+    corpus = replace(corpus, fingerprint=view_fingerprints(corpus, rows))  # the field decides what lies on the canvas
     return _cached(cluster, encoder, corpus, rows, settings, functools.partial(_in_windows, canvas), repr(canvas))
 
 

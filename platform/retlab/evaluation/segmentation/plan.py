@@ -17,6 +17,7 @@ from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of
 from retlab.evaluation.mask_heads.canvas import Canvas
 from retlab.evaluation.plan import MACRO_AVERAGE, Cohort, Plan, distinct_names
+from retlab.evaluation.segmentation.missing_masks import settle_missing_masks
 from retlab.evaluation.splits import CannotSplit, make_splits
 from retlab.stats.bootstrap import Floats
 
@@ -46,16 +47,21 @@ def plan_segmentation(
         raise UserError(f"{asked[0]} is for the protocols that predict labels, and not for segment. Leave it unset.")
     annotations = {name: Annotations.of(dataset) for name, dataset in plan.datasets.items()}
     for name, found in annotations.items():
-        plan.masks[name] = found.fingerprint
         if not found.present:
             suited = " Its labels suit probe, few-shot, knn, attentive and finetune." * bool(plan.datasets[name].tasks)
             raise UserError(
                 f"{name} has no masks to segment. Give them with `retlab prepare PHOTOS --masks FOLDER`.{suited}"
             )
-    inside, outside = names[: len(sources)], {name: annotations[name] for name in names[len(sources) :]}
+    inside = names[: len(sources)]
     offered = list(dict.fromkeys(one for name in inside for one in annotations[name].present))
     if unknown := [task for task in tasks if task not in offered]:
         raise UserError(f"The masks mark no '{unknown[0]}'. Give --task one of: {some_of(offered, 20)}.")
+    for name, found in annotations.items():
+        used = [marked for marked in found.present if marked in (tasks or offered)]
+        annotations[name], notes = settle_missing_masks(found, used, name, plan.datasets[name].layout, settings.segment)
+        plan.masks[name] = annotations[name].fingerprint
+        plan.warnings += notes
+    outside = {name: annotations[name] for name in names[len(sources) :]}
     for name in inside:
         _add_dataset(plan, name, annotations[name], tasks, outside)
     if not plan.cohorts:
