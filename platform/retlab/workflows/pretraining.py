@@ -24,7 +24,6 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.joined import INPUT
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
-from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Started, Stepped
 from retlab.pretraining.length import run_length
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.objectives.view_distillation import START_VIEWS
@@ -32,7 +31,8 @@ from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.records import Record, read_record, unrefined
-from retlab.reports.terminal import Advance, progress_bar, say, warn
+from retlab.reports.encoder_card import write_encoder_card
+from retlab.reports.terminal import progress_bar, say, warn
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.compat import keep_ray_data_statistics_here
 from retlab.runtime.resources import WorkerPlan, plan_training
@@ -46,12 +46,12 @@ from retlab.workflows.forecast import forecast
 from retlab.workflows.gpu_fit import Hardware, await_hardware, fitted_to_gpus, memory_on_gpu
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.run_views import RunViews
+from retlab.workflows.training_log import TrainingLog
 from retlab.workflows.training_worker import TrainingJob
 
 if TYPE_CHECKING:
     from retlab.workflows.validation import Validation
 
-WATCHED_STEPS, STARVING = 100, 0.2
 IMAGES_WITHOUT_RAY = 5000  # which one thread streams in about the time that Ray Data takes to start
 
 
@@ -76,7 +76,6 @@ class PretrainingSession:
         self.tracker: tracking.RunSource = tracker or tracking.Tracker(settings.tracking.experiment, folder, warn)
         self.validation: Validation | None = None
         self.summary: dict[str, Any] = {}
-        self._waits: list[float] = []  # each step's share
 
     def validate_on(self, datasets: list[Dataset], earlier: Record | None) -> None:
         if datasets:
@@ -98,6 +97,7 @@ class PretrainingSession:
         self.summary["joined_views"] = self.settings.views.join
         if self.validation:
             self.summary["validation"] = self.validation.judge(self.cluster, self.folder, job.tracker, exported, scores)
+        write_encoder_card(self.folder / "encoder", self.settings, self.summary)
         return self.summary
 
     def schedule_for(self, selection: Selection) -> Schedule:
@@ -149,8 +149,8 @@ class PretrainingSession:
         work = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
 
         with self._tracked(job, settings, datasets) as tracked, progress_bar("Pre-training", schedule.steps) as advance:
-            handle = functools.partial(self._handle, tracked=tracked, advance=advance)
-            run_workers(self.cluster, work, handle, self.resources, self.folder, train.max_failures)
+            log = TrainingLog(self.folder, settings, self.summary, self.validation, tracked, advance)
+            run_workers(self.cluster, work, log, self.resources, self.folder, train.max_failures)
         return self.summary
 
     def _learn_views_alone(self, job: Job, datasets: list[Dataset], selection: Selection) -> None:
@@ -210,6 +210,7 @@ class PretrainingSession:
             )
         record.details["weights"] = before
         record.details["datasets"] = [{"name": data.name, "fingerprint": data.fingerprint} for data in datasets]
+        record.write(self.folder)
         (self.folder / "config.yaml").write_text(to_yaml(self.settings))
         if not self.resuming:
             inherited = self.start.inheriting(*(teacher.provenance for teacher in self.teachers.values())).provenance
@@ -227,53 +228,3 @@ class PretrainingSession:
         features = np.zeros((len(corpus), found.shape[1]), np.float32)
         features[used] = found
         return features
-
-    def _watch_for_starving(self, metrics: dict[str, float]) -> None:
-        seconds = self.settings.train.batch_size / metrics["speed/images_per_second"]
-        self._waits.append(metrics["speed/data_wait_seconds"] / seconds)
-        if len(self._waits) == WATCHED_STEPS and self.resources.device != "cpu" and np.mean(self._waits) > STARVING:
-            warn(
-                f"The GPUs wait for data {np.mean(self._waits):.0%} of the time. Add CPUs to the cluster, or stop "
-                "this and repeat it with --set train.views_on_device=true."
-            )
-
-    def _handle(self, event: Event, tracked: tracking.RunLog, advance: Advance) -> None:
-        match event:
-            case Started(progress, precision):
-                verb = f"Resuming after step {progress.steps}" if progress.steps else "Starting"
-                say(f"{verb}: training on {self.summary['trained_on']}, in {precision}.")
-                for step, metrics in enumerate(
-                    progress.recent_metrics, progress.steps - len(progress.recent_metrics) + 1
-                ):
-                    tracked.log_metrics(metrics, step)
-                    self.summary["last_metrics"] = metrics
-                advance(progress.steps, "")
-            case Caution(message):
-                warn(message)
-            case Stepped(step, metrics):
-                tracked.log_metrics(metrics, step)
-                self.summary["last_metrics"] = metrics
-                shown = "reconstruction" if self.settings.loss.reconstruction_weight else "total"
-                note = f"{shown} {metrics.get(f'loss/{shown}', np.nan):.3f}"
-                note += f"  MI {metrics['mi/hmi']:.2f}" if "mi/hmi" in metrics else ""
-                advance(step, f"{note}  {metrics['speed/images_per_second']:.1f} images/s")
-                self._watch_for_starving(metrics)
-            case Preview():
-                from retlab.reports.preview import preview_png  # imports matplotlib
-
-                picture = preview_png(event, self.summary["synthetic"])
-                (self.folder / "preview.png").write_bytes(picture)
-                if tracking.takes_pictures(self.settings.tracking.pictures, self.summary["synthetic"]):
-                    tracked.log_file(f"pictures/step-{event.step:09d}.png", picture)
-            case Embedded(step, features, weights, blend) if self.validation:
-                metrics = self.validation.probe(features, weights)
-                prefix, note = ("", "") if blend is None else (f"blend_{blend:g}/", f", blend {blend:g}")
-                tracked.log_metrics({prefix + name: value for name, value in metrics.items()}, step)
-                if (auroc := metrics.get(self.validation.headline)) is not None:
-                    say(f"Step {step}{note}: validation AUROC {auroc:.3f}")
-            case Finished(progress, precision):
-                images = progress.timed_steps * self.settings.train.batch_size
-                self.summary["images_per_second"] = images / progress.timed_seconds
-                self.summary["data_wait_share"] = progress.data_wait_seconds / progress.timed_seconds
-                self.summary["precision"] = precision
-                self.summary |= {"skipped_steps": progress.skipped_steps, "collapsed_at": progress.collapsed_at}
