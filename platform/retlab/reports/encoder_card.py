@@ -84,7 +84,7 @@ def write_encoder_card(folder: Location, settings: PretrainSettings, summary: Ma
         *["- Further views of each photograph are joined to the ViT. timm builds the ViT without them."] * has_views,
         "",
         "The licences of the start, of any teacher and of the photographs apply to these weights.",
-        "`provenance.parquet` holds only hashes, by which retlab keeps the training patients out of a test.",
+        "`provenance.parquet` holds only hashes and pseudonyms, by which retlab keeps these patients out of tests.",
         "",
         USE,
         "",
