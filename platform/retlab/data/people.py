@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import hmac
 import itertools
-import re
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,7 +12,8 @@ import numpy as np
 
 from retlab.data.copies import copy_pairs, equal_key_links, linked
 from retlab.data.dataset import Dataset
-from retlab.data.dicom import pseudonym_key
+from retlab.data.dicom import ISSUER, pseudonym_key, pseudonym_of
+from retlab.data.labels.patients import spelling_of
 from retlab.data.read_plan import Indices
 from retlab.records import fingerprint
 
@@ -80,10 +79,8 @@ def people_across(datasets: Sequence[Dataset], copies: Indices, separate_patient
 
 def _spellings(patient: str, key: bytes) -> list[str]:
     if patient.startswith(DICOM_PSEUDONYM):
-        return [patient.partition("@")[0]]  # without the issuer, which another source may not name
-    words_and_numbers = re.findall(r"[1-9]\d*|0(?!\d)|[^\W\d_]+", patient.casefold())
-    as_in_dicom = DICOM_PSEUDONYM + hmac.digest(key, patient.encode(), "sha256").hex()[:16]
-    return [" ".join(words_and_numbers) or patient, as_in_dicom]
+        return [patient.partition(ISSUER)[0]]  # without the issuer, which another source may not name
+    return [" ".join(spelling_of(patient)) or patient, pseudonym_of(patient, key)]
 
 
 @functools.cache
