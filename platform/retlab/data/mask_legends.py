@@ -119,13 +119,21 @@ def _backgrounds(
     known = {usual, BLACK} | {survey.own_background or usual for survey in opaque if not survey.is_blank}
 
     def background_of(survey: MaskSurvey) -> Colour:
-        own = survey.own_background or usual
-        if given and own != CLEAR:
-            return given
-        is_doubtful = survey.is_blank and own != CLEAR and all(distance(own, other) > NOISE for other in known)
-        return usual if is_doubtful else own
+        own = survey.own_background
+        if own == CLEAR:
+            return CLEAR
+        if given or own is None or (survey.is_blank and all(distance(own, other) > NOISE for other in known)):
+            return _own_shade_of(usual, survey)
+        return own
 
     return usual, {file: background_of(survey) for file, survey in surveys.items()}
+
+
+def _own_shade_of(background: Colour, survey: MaskSurvey) -> Colour:
+    """Beside strong marks, a nearly black background is the black one. Beside class numbers, it is a class."""
+    distances = {colour: distance(colour, background) for colour in survey.areas}
+    nearest = min(distances, key=distances.__getitem__)
+    return nearest if distances[nearest] <= NOISE and max(distances.values()) > FAINT else background
 
 
 def _usual_background(name: str, surveys: Sequence[MaskSurvey]) -> Colour:

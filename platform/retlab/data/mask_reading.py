@@ -152,6 +152,7 @@ def _coverage(masks: Sequence[Image.Image], box: Box, size: tuple[int, int]) -> 
     """A PNG of the share of each pixel that any of the masks covers, so that thin vessels survive the reduction."""
     shares = np.zeros(size[::-1], np.uint8)
     for mask in masks:
-        shares = np.maximum(shares, mask.resize(size, Image.Resampling.BOX, in_pixels(box, mask.size)))
+        reduced = mask.resize(size, Image.Resampling.BOX, in_pixels(box, mask.size))
+        shares = np.maximum(shares, np.asarray(reduced))
     Image.fromarray(shares).save(content := io.BytesIO(), "PNG")
     return content.getvalue()

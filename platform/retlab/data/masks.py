@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -56,24 +55,26 @@ def stray_masks(folder: Location, images: Sequence[FileEntry], are_expected: boo
         shared = next((part for part in parts if stems[part] > (part == own)), None)
         if shared is not None and file.size and (are_expected or not of_a_layout.search(file.path)):
             alike[re.sub(r"\d+", "", file.path.rpartition("/")[0]), own.replace(shared, ""), extension].append(file)
-    telling = {word for word in MASK_WORDS if are_expected and not all(word in words(file.path) for file in images)}
+    telling = {word for word in MASK_WORDS if not all(word in words(file.path) for file in images)}
     strays = set()
     for files in alike.values():
-        if telling.intersection(words(files[0].path)) or _look_like_masks(folder, files):
+        are_called_masks = bool(telling.intersection(words(files[0].path)))
+        if (are_expected and are_called_masks) or _look_like_masks(folder, files, if_blank=are_called_masks):
             strays |= {file.path for file in files}
     return strays if len(strays) < len(images) else set()
 
 
-def _look_like_masks(folder: Location, files: Sequence[FileEntry]) -> bool:
+def _look_like_masks(folder: Location, files: Sequence[FileEntry], if_blank: bool) -> bool:
     """A file of one colour tells nothing, so the next is opened."""
     for file in sorted(files, key=lambda file: -file.size):
-        with contextlib.suppress(Unreadable, UserError, OSError), (folder / file.path).open() as stream:
-            image = read_photograph(stream, long_side=512).image
-            if not image.getcolors(1):
-                return is_mask(image)
-            continue
-        break  # it is reported with its shard
-    return False
+        try:
+            with (folder / file.path).open() as stream:
+                image = read_photograph(stream, long_side=512).image
+        except (Unreadable, UserError, OSError):
+            return False  # it is reported with its shard
+        if not image.getcolors(1):
+            return is_mask(image)
+    return if_blank
 
 
 def pair_masks(photographs: Sequence[str], masks: Sequence[str]) -> tuple[dict[str, list[str]], list[Problem]]:

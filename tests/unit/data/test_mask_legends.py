@@ -180,7 +180,7 @@ def test_thin_arteries_and_veins_in_a_jpeg_stay_apart(prepare):
 def test_a_mark_in_a_corner_is_no_background_and_a_mark_all_over_is_reported(prepare):
     corners = [(x - 40, y - 40, x + 40, y + 40) for x in (0, SIDE) for y in (0, SIDE)]
     usual = [drawn(0, (DISC, 255))] * 3
-    prepared = prepare([drawn(0, *((box, 255) for box in corners)), drawn(255), *usual])
+    prepared = prepare([drawn(3, *((box, 255) for box in corners)), drawn(255), *usual])
     np.testing.assert_array_equal(stored(prepared, "eye0.jpg")["mask"], area(*corners))
     assert "whole frame" in prepared.problems("bad-mask")["eye1.jpg"]
 

@@ -103,6 +103,15 @@ def test_masks_named_for_photographs_are_left_out_and_make_no_class(tmp_path, ph
     assert "label" not in prepared.manifest.column_names
 
 
+def test_a_folder_of_only_empty_masks_is_left_out_too(tmp_path):
+    for split, mask in (("train", vessels(0, "binary")), ("test", Image.new("L", (96, 96)))):
+        for folder, image in (("images", synthetic_eye(0, 96).image), ("masks", mask)):
+            (tmp_path / split / folder).mkdir(parents=True)
+            image.save(tmp_path / split / folder / f"{split}1.png")
+    labelling = take_inventory(Location.of(tmp_path), LabelOptions()).labelling
+    assert (labelling.paths, labelling.tasks) == (["test/images/test1.png", "train/images/train1.png"], [])
+
+
 def test_a_mask_of_any_other_name_is_reported_and_a_photograph_named_like_one_is_not(tmp_path):
     (source := tmp_path / "source").mkdir()
     eye = synthetic_eye(0, 96).image
