@@ -100,8 +100,7 @@ def test_a_segmentation_head_runs_on_a_gpu(kind):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_training_step_runs_on_a_device_that_holds_no_values(loss, monkeypatch):
-    # torch has no autocast for `meta`, doesn't list it for its fused and foreach paths, and can't copy values from it.
-    monkeypatch.setattr("torch.nn.utils.clip_grad._device_has_foreach_support", lambda *_: True)
+    # torch has no autocast for `meta`, doesn't list it for its fused optimiser, and can't copy values from it.
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
     monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_: None)
     monkeypatch.setattr(trainer, "Metrics", lambda names, values, known: dict(zip(names, values, strict=True)))

@@ -71,7 +71,7 @@ class Trainer:
         metrics = self.compute_gradients(step, passes)
         self.scaler.unscale_(self.optimizer)
         clip_norm = self.schedule.settings.optimizer.clip_norm
-        metrics["optimizer/gradient_norm"] = nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm, foreach=True)
+        metrics["optimizer/gradient_norm"] = nn.utils.clip_grad_norm_(self.model.parameters(), clip_norm)
         metrics[STOP_VOTES] = torch.full((), float(stop_asked), device=self.device)
         values = mean_over_workers(torch.stack(list(metrics.values())))
         finite = values.isfinite().all().float()
