@@ -81,7 +81,7 @@ class Configuration:
         if not isinstance(architecture, str) or not timm.is_model(architecture):
             return None
         with torch.device("meta"):
-            model = timm.create_model(architecture, **self.network.get("model_args", {}))
+            model: Any = timm.create_model(architecture, **self.network.get("model_args", {}))
         return next((module.num_heads for module in model.modules() if hasattr(module, "qkv")), None)
 
 

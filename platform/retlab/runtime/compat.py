@@ -124,13 +124,14 @@ def without_waiting_for_agents() -> contextlib.AbstractContextManager[None]:
     Left to choose, the agents have 15 seconds to report them, or the node aborts. A busy machine takes longer.
     """
     start_raylet = ray._private.node.Node.start_raylet
+    core: Any = ray._raylet
 
     def start_with_known_ports(node: Any, *arguments: Any, **options: Any) -> None:
         for name in AGENT_PORTS:
             setattr(node._ray_params, name, _reserved_port())
         # The raylet is told the others, and reads this one from a file.
-        name, port = ray._raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME, node.dashboard_agent_listen_port
-        ray._raylet.persist_port(node.get_session_dir_path(), node.node_id, name, port)
+        name, port = core.DASHBOARD_AGENT_LISTEN_PORT_NAME, node.dashboard_agent_listen_port
+        core.persist_port(node.get_session_dir_path(), node.node_id, name, port)
         start_raylet(node, *arguments, **options)
 
     return _replaced(ray._private.node.Node, start_raylet=start_with_known_ports)
