@@ -1,9 +1,13 @@
 import csv
+import dataclasses
 import os
 import re
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import retlab
 from retlab import tracking
@@ -15,11 +19,11 @@ from retlab.search.journal import Trial
 from retlab.storage import Location
 
 SPACE = """
-search: {recipe: demo, score_on: cross-validation}
+search: {recipe: demo}
 set: {train: {steps: 6, batch_size: 16, cpus_per_worker: 1}}
 rows:
   - {optimizer.lr: 1.0e+20}
-  - {loss.hmi_weight: 0.5, train.data_fraction: 0.25}
+  - {loss.hmi_weight: 0.5, train.data_fraction: 0.375}
 """
 
 
@@ -43,8 +47,49 @@ def test_a_diverged_trial_is_recorded_and_the_search_goes_on(search):
 def test_mlflow_has_each_trial_as_a_child_with_its_curves(search):
     tracker = tracking.Tracker("retlab")
     runs = tracker.children(search.mlflow_run_id)
-    assert [tracker.client.get_run(runs[name]).info.status for name in sorted(runs)] == ["FAILED", "FINISHED"]
-    assert len(tracker.client.get_metric_history(runs["trial-00001"], "loss/total")) == 6
+    failed, finished = (tracker.client.get_run(runs[name]) for name in sorted(runs))
+    assert (failed.info.status, finished.info.status) == ("FAILED", "FINISHED")
+    assert finished.info.run_name == "1 · lr=0.002, hmi_weight=0.5, data_fraction=0.375, seed=0"
+    assert {"recipe": "demo", "loss.hmi_weight": "0.5", "seed": "0"}.items() <= finished.data.params.items()
+    assert len(tracker.client.get_metric_history(finished.info.run_id, "loss/total")) == 6
+
+
+def test_no_trial_is_judged_on_a_patient_that_it_was_trained_on(search, dataset):
+    manifest = Dataset.open(Location.of(dataset)).manifest.to_pylist()
+    trained = pq.read_table(f"{search.out}/trials/trial-00001/photographs.parquet")["fingerprint"].to_pylist()
+    rows = pq.read_table(f"{search.out}/predictions/trial-00001.parquet")["row"].to_pylist()
+    judged_patients = {manifest[row]["patient"] for row in rows}
+    trained_patients = {row["patient"] for row in manifest if row["fingerprint"] in trained}
+    assert len(judged_patients) == 8
+    assert trained_patients
+    assert not trained_patients & judged_patients
+
+
+def test_the_gain_can_be_rebuilt_from_the_predictions_and_an_unclear_one_is_not_recommended(search):
+    def auroc(name):
+        table = pq.read_table(f"{search.out}/predictions/{name}.parquet").to_pydict()
+        return roc_auc_score(np.ravel(table["truth"]), np.ravel(table["logits"]))
+
+    (best,) = csv.DictReader(Path(search.out, "candidates.csv").read_text().splitlines())
+    assert (auroc("trial-00001"), auroc("start")) == pytest.approx((search.best_score, search.reference_score))
+    assert float(best["gain"]) == pytest.approx(search.best_score - search.reference_score, abs=1e-5)
+    assert Path(search.out, "figures/sensitivity.png").read_bytes().startswith(b"\x89PNG")
+    assert "too few cases" in str(search)
+    assert "Use it" not in str(search)
+    assert "Use it" in str(dataclasses.replace(search, won=True))
+
+
+@pytest.mark.parametrize(("part", "prefix"), [("test", ""), ("validation", "validation/")])
+def test_a_probe_in_mlflow_has_its_encoders_recipe_and_a_column_for_its_split(search, dataset, tmp_path, part, prefix):
+    overrides = {"splits": {"score_on": part, "folds": 2}, "report.draws": 100, "allow_pretraining_overlap": True}
+    evaluation = retlab.evaluate(f"{search.out}/trials/trial-00001", dataset, tmp_path / "out", overrides=overrides)
+    tracker = tracking.Tracker("retlab")
+    (probe,) = (tracker.client.get_run(run).data for run in tracker.children(evaluation.mlflow_run_id).values())
+    assert {"recipe": "demo", "loss.hmi_weight": "0.5", "pretraining_seed": "0"}.items() <= probe.params.items()
+    assert {name for name in probe.metrics if name.endswith(("auroc", "primary"))} == {
+        f"{prefix}auroc",
+        f"{prefix}primary",
+    }
 
 
 def test_a_ray_user_finds_a_result_grid(search):

@@ -25,7 +25,7 @@ class SearchSettings(Section):
     tasks: Several[str] = ()
     """The tasks or rules whose mean AUROC ranks a trial. Unset, all."""
     score_on: Annotated[Literal["validation", "cross-validation"], LATER] = "validation"
-    """`cross-validation` scores every training and validation photograph, so that ranks are less noisy."""
+    """`cross-validation` also scores the training patients. It suits an --eval that has none of --data's patients."""
     early_stopping: bool = False
     """Stop a trial that is below the median of the others halfway through its HighFreqMI phase."""
     concurrency: PositiveInt = 8

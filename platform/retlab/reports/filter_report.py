@@ -9,7 +9,7 @@ import numpy as np
 
 from retlab.config.settings import FrequencySettings
 from retlab.reports.figures import image_grid, patch_mask
-from retlab.reports.search_report import Findings
+from retlab.reports.search_findings import Findings
 from retlab.search.dice import VIEWS, Masked, MaskedDataset, search_metrics
 from retlab.search.ranking import Candidate
 from retlab.search.space import Space
@@ -54,6 +54,7 @@ def filter_findings(space: Space, sets: Mapping[str, MaskedDataset], best: Candi
         "Dice",
         search_metrics([one.searched for one in sets.values()], before, level)["dice"],
         name,
+        won=all((row["gain_low"] or 0) > 0 for row in held_out if row["view"] == VIEWS[0]),
         held_out=held_out,
         tables={"Dice on held-out patients": table},
         overlays={key: _overlays(one.held_out, {name: before, "tuned": after}, level) for key, one in sets.items()},

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,20 +11,20 @@ from typing import Any
 import numpy as np
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from retlab.config.loss_weights import weighted_term
 from retlab.config.search import Range
 from retlab.reports.figures import LEGEND_BESIDE, Drawing, colour
+from retlab.reports.search_findings import Findings, zero_weight_notes
+from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import Candidate, is_number
+from retlab.search.ranking import Candidate, without_term
 from retlab.search.space import Space
+from retlab.search.values import is_number, shown
+from retlab.stats.bootstrap import Estimate
 
-WEIGHTS = ["loss.hmi_weight", "loss.aux_weight"]
-SYMBOLS = dict(zip(WEIGHTS, ("λ hmi", "λ aux"), strict=True))
 MANY_TRIALS = 300
-MOST_KEYS_FOR_LINES = 3  # a line's legend names all the other settings
-
-
-def shown(value: Any) -> str:
-    return f"{value:.4g}" if is_number(value) else "unset" if value is None else str(value)
+LINES_APART = 0.05  # of the distance between two values, so that the lines' intervals don't hide each other
+NOTE_WIDTH = 70  # characters
 
 
 @dataclass(frozen=True)
@@ -32,37 +33,43 @@ class SearchFigures:
 
     space: Space
     candidates: Sequence[Candidate]
-    label: str  # of the score
-    reference: float
-    reference_name: str
+    findings: Findings
 
-    @property
-    def _draws_lines(self) -> bool:
-        return bool(self.space.rows) and len(self.space.keys) <= MOST_KEYS_FOR_LINES
+    def sensitivity(self) -> Drawing:
+        """The score against each setting. Beside each loss weight that was also tried at zero is its term's gain."""
+        keys, paired = self.space.keys, self.findings.paired
+        panels = []  # a setting, and whether the panel shows its term's gain
+        for key in keys:
+            panels.append((key, False))
+            if paired and self.space.has_lines and self._has_zero_arm(key):
+                panels.append((key, True))
+        per_row, size = (2, (5.4, 4.0)) if len(keys) < 3 or self.space.has_lines else (3, (3.6, 2.9))
+        notes = zero_weight_notes(self.space, self.candidates) if paired and self.space.has_lines else {}
+        with (drawing := Drawing())(len(panels), per_row, size) as axes:
+            for axis, (key, is_gain) in zip(axes, panels, strict=True):
+                if paired and is_gain:
+                    self._gain_of_term(axis, key, paired)
+                else:
+                    self._against(axis, key, None, self.findings.reference)
+                    axis.set(ylabel=self.findings.label)
+                    if key in notes:
+                        axis.set(xlabel=f"{_title(key)}\n{textwrap.fill(notes[key], NOTE_WIDTH)}")
+        return drawing
 
-    def sensitivity(self) -> str:
-        keys = self.space.keys
-        per_row, size = (2, (5.4, 3.8)) if len(keys) < 3 or self._draws_lines else (3, (3.6, 2.9))
-        with (drawing := Drawing())(len(keys), per_row, size) as axes:
-            for axis, key in zip(axes, keys, strict=True):
-                self._against(axis, key, None, self.reference)
-                axis.set(ylabel=self.label)
-        return drawing.uri
-
-    def by_task(self, start: Mapping[str, float]) -> str:
+    def by_task(self, start: Mapping[str, float]) -> Drawing:
         """For a space of one setting. `start` has the starting encoder's value of each metric to draw."""
         with (drawing := Drawing())(len(start), size=(3.6, 3.2)) as axes:
             for axis, (metric, value) in zip(axes, start.items(), strict=True):
                 self._against(axis, self.space.keys[0], metric, value)
                 axis.set(title=", ".join(metric.split("/")[1:-1]), ylabel="Validation AUROC")
-        return drawing.uri
+        return drawing
 
-    def heat_map(self, across: str, up: str) -> str:
+    def heat_map(self, across: str, up: str) -> Drawing:
         with (drawing := Drawing())(size=(6.4, 4.4)) as (axis,):
             (self._cells if self.space.rows else self._scatter)(axis, across, up)
-        return drawing.uri
+        return drawing
 
-    def history(self, trials: Sequence[Trial]) -> str:
+    def history(self, trials: Sequence[Trial]) -> Drawing:
         numbers, scores = np.array([(t.number, t.score) for t in trials if t.score is not None]).T
         with (drawing := Drawing())(size=(8, 3.4)) as (axis,):
             axis.scatter(numbers, scores, color=colour(0), label="finished", **_dot_style(len(scores)))
@@ -71,43 +78,62 @@ class SearchFigures:
                 if lost := [trial.number for trial in trials if trial.state == state]:
                     floor = axis.get_xaxis_transform()
                     axis.plot(lost, [0.02] * len(lost), marker, color=colour(6), transform=floor, label=state)
-            self._reference(axis, self.reference)
-            axis.set(xlabel="Trial", ylabel=self.label)
+            self._reference(axis, self.findings.reference)
+            axis.set(xlabel="Trial", ylabel=self.findings.label)
             axis.xaxis.set_major_locator(MaxNLocator(integer=True))
             axis.legend(**LEGEND_BESIDE)
-        return drawing.uri
+        return drawing
 
-    def importance(self, shares: Mapping[str, float]) -> str:
+    def importance(self, shares: Mapping[str, float]) -> Drawing:
         keys = sorted(shares, key=shares.__getitem__)
         with (drawing := Drawing())(size=(6, 0.8 + 0.3 * len(shares))) as (axis,):
             axis.bar_label(axis.barh(keys, [shares[key] for key in keys], color=colour(0)), fmt="{:.0%}", padding=3)
             axis.set(xlabel="Share of importance", xlim=(0, 1.1))
-        return drawing.uri
+        return drawing
 
     def _against(self, axis: Any, key: str, metric: str | None, reference: float) -> None:
         def scores(candidate: Candidate) -> list[float]:
             return [t.metrics.get(metric, np.nan) for t in candidate.trials] if metric else candidate.scores
 
         place = self._scale(axis, "x", key)
-        if self._draws_lines:
+        if self.space.has_lines:
             for index, (others, line) in enumerate(self._lines(key).items()):
-                line.sort(key=lambda candidate: place(candidate.values[key]))
-                xs, ys = [place(candidate.values[key]) for candidate in line], [scores(candidate) for candidate in line]
+                xs = [place(candidate.values[key]) + index * LINES_APART for candidate in line]
+                ys = [scores(candidate) for candidate in line]
                 axis.plot(xs, list(map(np.mean, ys)), "o-", color=colour(index), markersize=4, label=others or "mean")
                 axis.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=colour(index), alpha=0.15, lw=0)
+                if not metric and (paired := self.findings.paired):
+                    _intervals(axis, xs, list(map(paired.gain, line)), reference, colour(index))
         else:
             points = np.array([(place(c.values[key]), score) for c in self.candidates for score in scores(c)])
             best = self.candidates[0]
             axis.scatter(*points.T, color=colour(0), **_dot_style(len(points)))
             axis.plot(place(best.values[key]), np.mean(scores(best)), "*", color=colour(1), markersize=11, label="best")
         self._reference(axis, reference)
-        axis.legend(frameon=False, fontsize=8, loc="lower center", bbox_to_anchor=(0.5, 1.08 if metric else 1), ncols=2)
+        _legend_above(axis, 1.08 if metric else 1)
+
+    def _has_zero_arm(self, key: str) -> bool:
+        return bool(weighted_term(key)) and any(without_term(arm, key, self.candidates) for arm in self.candidates)
+
+    def _gain_of_term(self, axis: Any, key: str, paired: PairedScores) -> None:
+        place = self._scale(axis, "x", key)
+        for index, (others, line) in enumerate(self._lines(key).items()):
+            zero, *weighted = line
+            if zero.values[key] == 0:
+                xs = [place(candidate.values[key]) + index * LINES_APART for candidate in line]
+                ys = [candidate.mean - zero.mean for candidate in line]
+                axis.plot(xs, ys, "o-", color=colour(index), markersize=4, label=others or "mean")
+                _intervals(axis, xs[1:], [paired.gain(candidate, zero) for candidate in weighted], 0, colour(index))
+        axis.axhline(0, color="black", linestyle=":", linewidth=1, label=f"{_symbol(key)} = 0")
+        axis.set(ylabel=f"AUROC gained over {_symbol(key)} = 0")
+        _legend_above(axis)
 
     def _lines(self, key: str) -> dict[str, list[Candidate]]:
         """Candidates that differ in this setting alone, by their other values. Lone ones count only if all are."""
         lines = defaultdict(list)
-        for candidate in self.candidates:
-            others = (f"{SYMBOLS.get(k, k)} = {shown(value)}" for k, value in candidate.values.items() if k != key)
+        levels = self._levels(key)
+        for candidate in sorted(self.candidates, key=lambda candidate: levels.index(candidate.values[key])):
+            others = (f"{_symbol(k)} = {shown(value)}" for k, value in candidate.values.items() if k != key)
             lines[", ".join(others)].append(candidate)
         return {others: line for others, line in sorted(lines.items()) if len(line) > 1} or lines
 
@@ -116,27 +142,27 @@ class SearchFigures:
         columns, rows = self._levels(across), self._levels(up)
         cells = {(rows.index(c.values[up]), columns.index(c.values[across])): c for c in reversed(self.candidates)}
         means = np.full((len(rows), len(columns)), np.nan)
-        reach = max(1e-6, *(abs(candidate.mean - self.reference) for candidate in cells.values()))
+        reach = max(1e-6, *(abs(candidate.mean - self.findings.reference) for candidate in cells.values()))
         for (row, column), candidate in cells.items():
             means[row, column] = candidate.mean
             spread = "" if candidate.sd is None else f"\n± {candidate.sd:.3f}"
-            ink = "white" if abs(candidate.mean - self.reference) > 0.6 * reach else "black"
+            ink = "white" if abs(candidate.mean - self.findings.reference) > 0.6 * reach else "black"
             axis.text(column, row, f"{candidate.mean:.3f}{spread}", ha="center", va="center", color=ink)
-        limits = {"vmin": self.reference - reach, "vmax": self.reference + reach}
+        limits = {"vmin": self.findings.reference - reach, "vmax": self.findings.reference + reach}
         image = axis.imshow(means, "RdBu", origin="lower", aspect="auto", **limits)
         axis.set_xticks(range(len(columns)), list(map(shown, columns)))
         axis.set_yticks(range(len(rows)), list(map(shown, rows)))
         axis.set(xlabel=_title(across), ylabel=_title(up), facecolor="#d9d9d9")
-        self._reference(axis.figure.colorbar(image, label=self.label).ax, self.reference)
+        self._reference(axis.figure.colorbar(image, label=self.findings.label).ax, self.findings.reference)
 
     def _scatter(self, axis: Any, across: str, up: str) -> None:
         x, y = self._scale(axis, "x", across), self._scale(axis, "y", up)
         points = np.array([(x(c.values[across]), y(c.values[up]), c.mean) for c in reversed(self.candidates)])
         size = 8 if len(points) > MANY_TRIALS else 60
         dots = axis.scatter(*points.T[:2], size, points[:, 2], cmap="viridis", linewidths=0)
-        bar = axis.figure.colorbar(dots, label=self.label).ax
-        if points[:, 2].min() <= self.reference <= points[:, 2].max():
-            self._reference(bar, self.reference)
+        bar = axis.figure.colorbar(dots, label=self.findings.label).ax
+        if points[:, 2].min() <= self.findings.reference <= points[:, 2].max():
+            self._reference(bar, self.findings.reference)
 
     def _scale(self, axis: Any, side: str, key: str) -> Any:
         """Set up the x or y axis for a setting, and return the function from its values to their places."""
@@ -161,11 +187,26 @@ class SearchFigures:
         return sorted(values, key=lambda value: (0, value, "") if is_number(value) else (1, 0, str(value)))
 
     def _reference(self, axis: Any, value: float) -> None:
-        axis.axhline(value, color="black", linestyle="--", linewidth=1, label=self.reference_name)
+        axis.axhline(value, color="black", linestyle="--", linewidth=1, label=self.findings.reference_name)
+
+
+def _symbol(key: str) -> str:
+    return f"λ {term}" if (term := weighted_term(key)) else key
 
 
 def _title(key: str) -> str:
-    return f"{SYMBOLS[key]} ({key})" if key in SYMBOLS else key
+    return f"{_symbol(key)} ({key})" if weighted_term(key) else key
+
+
+def _intervals(axis: Any, xs: Sequence[float], gains: Sequence[Estimate | None], baseline: float, ink: str) -> None:
+    """A bar for each gain over the baseline that has an interval."""
+    for x, gain in zip(xs, gains, strict=True):
+        if gain and not gain.withheld:
+            axis.plot([x, x], baseline + np.array(gain.interval()), "_-", color=ink, linewidth=1, markersize=7)
+
+
+def _legend_above(axis: Any, height: float = 1) -> None:
+    axis.legend(frameon=False, fontsize=8, loc="lower center", bbox_to_anchor=(0.5, height), ncols=2)
 
 
 def _dot_style(count: int) -> dict[str, float]:

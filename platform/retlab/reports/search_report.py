@@ -1,94 +1,120 @@
-"""A search's report.html."""
+"""A search's report.html, with its figures and its table of candidates as files."""
 
 from __future__ import annotations
 
+import math
+import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
+from retlab.config.loss_weights import terms_in_use, weighted_term
+from retlab.reports.figures import Drawing
 from retlab.reports.pages import render
-from retlab.reports.search_figures import WEIGHTS, SearchFigures, shown
+from retlab.reports.search_figures import SearchFigures
+from retlab.reports.search_findings import Findings, with_interval
+from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import Candidate, importance
+from retlab.search.ranking import Candidate, importance, without_term
 from retlab.search.space import Space
+from retlab.search.values import shown
+from retlab.stats.bootstrap import Estimate
 
 ROWS_SHOWN = {"grid": 100, "tpe": 10, "notes": 50}
 OTHER_METRICS = {"validation/macro_held_out_auroc": "Held-out AUROC", "validation/macro_auprc": "Macro AUPRC"}
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What a search's objective has to say of the best candidate."""
-
-    answer: str
-    method: str
-    label: str  # of the score
-    reference: float
-    reference_name: str
-    start: Mapping[str, float] = field(default_factory=dict)  # the starting encoder's metrics
-    held_out: list[dict[str, Any]] = field(default_factory=list)
-    tables: Mapping[str, list[list[str]]] = field(default_factory=dict)
-    overlays: Mapping[str, str] = field(default_factory=dict)
-
-
-def training_findings(best: Candidate, start: Mapping[str, float], metric: str, probed: str) -> Findings:
-    values = ", ".join(f"{key}={shown(value)}" for key, value in best.values.items())
-    spread = "on one seed" if best.sd is None else f"± {best.sd:.3f} (SD of {len(best.scores)} seeds)"
-    if best.mean <= start[metric]:
-        caution = "No candidate beat the start."
-    else:
-        caution = "The best of several is partly luck: confirm it with `retlab evaluate` before you rely on it."
-    answer = (
-        f"The best candidate is {values}, with validation AUROC {best.mean:.3f} {spread}. "
-        f"The starting encoder has {start[metric]:.3f}. {caution}"
-    )
-    method = (
-        f"Each trial is a pre-training run, probed on {probed}. The score is the mean AUROC. No test label was scored."
-    )
-    return Findings(answer, method, "Validation macro AUROC", start[metric], "starting encoder", start)
+def shown_candidates(space: Space, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+    """The best ones, which get a row in the report."""
+    return candidates[: ROWS_SHOWN["grid" if space.rows else "tpe"]]
 
 
 def search_report(
     space: Space, trials: Sequence[Trial], candidates: Sequence[Candidate], findings: Findings, synthetic: bool
-) -> str:
-    figures = SearchFigures(space, candidates, findings.label, findings.reference, findings.reference_name)
-    shares = importance(trials, space.keys)
-    pair = WEIGHTS if set(WEIGHTS) <= set(space.keys) else sorted(space.keys, key=lambda key: -shares.get(key, 0))[:2]
-    tasks = {name: value for name, value in findings.start.items() if name.endswith("/auroc")}
-    noted = [trial for trial in trials if trial.note]
-    return render(
+) -> tuple[str, dict[str, bytes]]:
+    """The page, and its figures by their paths. No figure shows a photograph."""
+    drawings = _drawings(space, trials, candidates, findings)
+    noted = [[trial.name, trial.state, trial.note] for trial in trials if trial.note]
+    page = render(
         "search.html",
         title=f"Search: {space.name}",
         findings=findings,
         synthetic=synthetic,
         states=Counter(trial.state for trial in trials),
+        has_lines=space.has_lines,
         is_grid=bool(space.rows),
-        of_weights=bool(set(WEIGHTS) & set(space.keys)),
+        of_weights=any(map(weighted_term, space.keys)),
         ranking=_ranking(space, candidates, findings),
-        sensitivity=figures.sensitivity(),
-        by_task=figures.by_task(tasks) if len(space.keys) == 1 and len(tasks) > 1 else None,
-        heat_map=figures.heat_map(*pair) if len(pair) == 2 else None,
-        history=figures.history(trials),
-        importance=figures.importance(shares) if shares else None,
-        notes=[["Trial", "State", "Note"], *([t.name, t.state, t.note] for t in noted[: ROWS_SHOWN["notes"]])],
+        figures={name: drawing.uri for name, drawing in drawings.items()},
+        notes=[["Trial", "State", "Note"], *noted[: ROWS_SHOWN["notes"]]],
     )
+    return page, {f"figures/{name}.png": drawing.content for name, drawing in drawings.items()}
+
+
+def candidate_rows(space: Space, candidates: Sequence[Candidate], paired: PairedScores) -> list[dict[str, Any]]:
+    """`candidates.csv`: the numbers behind the figures' points and intervals."""
+    rows = []
+    for candidate in candidates:
+        row = candidate.values | {"seeds": len(candidate.trials), "score": candidate.mean, "sd": candidate.sd}
+        row["loss_terms"] = " + ".join(terms_in_use(space.settings(candidate.values)))
+        row |= _cells("gain", paired.gain(candidate))
+        for key in filter(weighted_term, space.keys if space.has_lines else ()):
+            plain = without_term(candidate, key, candidates)
+            row |= _cells(f"gain_of_{weighted_term(key)}", plain and paired.gain(candidate, plain))
+        rows.append(row)
+    return rows
+
+
+def _cells(name: str, gain: Estimate | None) -> dict[str, float | None]:
+    low, high = gain.interval() if gain and not gain.withheld else (None, None)
+    return {name: gain.value if gain else None, f"{name}_ci_low": low, f"{name}_ci_high": high}
+
+
+def _drawings(
+    space: Space, trials: Sequence[Trial], candidates: Sequence[Candidate], findings: Findings
+) -> dict[str, Drawing]:
+    figures = SearchFigures(space, candidates, findings)
+    shares = importance(trials, space.keys)
+    tasks = {name: value for name, value in findings.start.items() if name.endswith("/auroc")}
+    drawings = {"sensitivity": figures.sensitivity(), "history": figures.history(trials)}
+    if len(space.keys) == 1 and len(tasks) > 1:
+        drawings["by_task"] = figures.by_task(tasks)
+    if len(space.keys) > 1:
+        weights = list(filter(weighted_term, space.keys))
+        by_importance = sorted(space.keys, key=lambda key: -shares.get(key, 0))
+        drawings["heat_map"] = figures.heat_map(*(weights if len(weights) == 2 else by_importance[:2]))
+    if shares:
+        drawings["importance"] = figures.importance(shares)
+    return drawings
 
 
 def _ranking(space: Space, candidates: Sequence[Candidate], findings: Findings) -> list[list[str]]:
-    def mean(candidate: Candidate, metric: str) -> float:
-        return sum(trial.metrics.get(metric, float("nan")) for trial in candidate.trials) / len(candidate.trials)
+    """The header, a row for each candidate, and one for the reference."""
+    rows = [_ranked(space, candidate, findings) for candidate in shown_candidates(space, candidates)]
+    reference = {"Trials": findings.reference_name, findings.label: f"{findings.reference:.4f}"}
+    reference |= {
+        title: f"{findings.start[name]:.4f}" for name, title in OTHER_METRICS.items() if name in findings.start
+    }
+    if not findings.start:
+        reference |= {key: shown(space.own_value(key)) for key in space.keys}
+    columns = [column for column in rows[0] if any(row[column] for row in rows)]
+    header = [column.removeprefix("frequency.") for column in columns]
+    return [header, *([row.get(column, "") for column in columns] for row in (*rows, reference))]
 
-    trained = bool(findings.start)
-    metrics = {name: title for name, title in OTHER_METRICS.items() if name in findings.start}
-    extra = ["SD over seeds", *metrics.values(), "Photographs"] if trained else []
-    rows = [["Trials", *(key.removeprefix("frequency.") for key in space.keys), findings.label, *extra]]
-    for one in candidates[: ROWS_SHOWN["grid" if space.rows else "tpe"]]:
-        numbers = ", ".join(str(trial.number) for trial in one.trials) + (f" ({one.lost} lost)" if one.lost else "")
-        rows.append([numbers, *(shown(one.values[key]) for key in space.keys), f"{one.mean:.4f}"])
-        if trained:
-            sd = "" if one.sd is None else f"{one.sd:.4f}"
-            rows[-1] += [sd, *(f"{mean(one, name):.4f}" for name in metrics), f"{mean(one, 'photographs'):.0f}"]
-    own = ["" if trained else shown(space.own_value(key)) for key in space.keys]
-    rest = ["", *(f"{findings.start[name]:.4f}" for name in metrics), ""] if trained else []
-    return [*rows, [findings.reference_name, *own, f"{findings.reference:.4f}", *rest]]
+
+def _ranked(space: Space, candidate: Candidate, findings: Findings) -> dict[str, str]:
+    def mean(metric: str) -> float:
+        return statistics.fmean(trial.metrics.get(metric, math.nan) for trial in candidate.trials)
+
+    lost = f" ({candidate.lost} lost)" if candidate.lost else ""
+    row = {"Trials": ", ".join(str(trial.number) for trial in candidate.trials) + lost}
+    row |= {key: shown(candidate.values[key]) for key in space.keys}
+    row[findings.label] = f"{candidate.mean:.4f}"
+    if findings.paired:
+        gain = findings.paired.gain(candidate)
+        row["Gain over the start"] = with_interval(gain) if gain else ""
+        row["SD over seeds"] = "" if candidate.sd is None else f"{candidate.sd:.4f}"
+        row |= {title: f"{mean(name):.4f}" for name, title in OTHER_METRICS.items() if name in findings.start}
+        row["Photographs"] = f"{mean('photographs'):.0f}"
+        row["Loss terms"] = " + ".join(terms_in_use(space.settings(candidate.values)))
+    return row

@@ -10,6 +10,7 @@ from typing import Any
 
 from tensorboardX import FileWriter, summary
 
+from retlab.search.values import is_number, shown
 from retlab.storage import Location
 
 FLUSH_SECONDS, UPLOAD_SECONDS = 5, 60
@@ -23,8 +24,8 @@ class TrialBoard:
         self._scratch = None if folder.is_local else tempfile.TemporaryDirectory()  # an object can't be appended to
         self._writer = FileWriter(self._scratch.name if self._scratch else folder.uri, flush_secs=FLUSH_SECONDS)
         self._uploaded = time.monotonic()
-        shown = {key: "unset" if value is None else value for key, value in parameters.items()}
-        experiment, start, self._success = summary.hparams(shown, {metric: 0})
+        columns = {key: value if is_number(value) else shown(value) for key, value in parameters.items()}
+        experiment, start, self._success = summary.hparams(columns, {metric: 0})
         self._writer.add_summary(experiment)
         self._writer.add_summary(start)
 

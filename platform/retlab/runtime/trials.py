@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ray import tune
+from ray.tune.trainable import wrap_function
 
 from retlab.search.journal import Report, Trial
 
@@ -28,6 +29,16 @@ def send_report(report: Report) -> None:
 
 def function_trial(config: dict[str, Any], run: RunTrial) -> None:
     send_report(run(from_config(config)))
+
+
+def named_in_dashboard(function: Any) -> type:
+    """The class that Tune would make of the function, with the trial's name where Ray shows an actor's `repr`."""
+
+    class PretrainingTrial(wrap_function(function)):  # type: ignore[misc]
+        def __repr__(self) -> str:
+            return str(self.trial_name)
+
+    return PretrainingTrial
 
 
 class QuickTrial(tune.Trainable):

@@ -24,7 +24,7 @@ from retlab.errors import RetlabError, UserError
 from retlab.runtime import compat
 from retlab.runtime.local_ray import environment
 from retlab.runtime.plugins import with_plugins
-from retlab.runtime.trials import QuickTrial, RunTrial, as_config, from_config, function_trial
+from retlab.runtime.trials import QuickTrial, RunTrial, as_config, from_config, function_trial, named_in_dashboard
 from retlab.search.journal import Report, Trial
 from retlab.storage import Location
 
@@ -64,11 +64,12 @@ def quick_trials(run: RunTrial, at_once: int) -> Trainable:
     return Trainable(tune.with_resources(tune.with_parameters(QuickTrial, run=run), {"CPU": 1}), at_once, True)
 
 
-def training_trials(run: RunTrial, at_once: int, reuse_actors: bool) -> Trainable:
+def training_trials(run: RunTrial, at_once: int) -> Trainable:
     """Each starts workers of its own, and mostly waits. So it holds no CPU, on the head, which is no spot instance."""
     on_head = tune.PlacementGroupFactory([{compat.HEAD_RESOURCE: HEAD_SHARE}])
-    code = tune.with_parameters(function_trial, run=with_plugins(run))
-    return Trainable(tune.with_resources(code, on_head), at_once, reuse_actors)
+    code = tune.with_resources(tune.with_parameters(function_trial, run=with_plugins(run)), on_head)
+    # No actor is reused: it is named when it starts, and a stopped trial's workers end only with it.
+    return Trainable(named_in_dashboard(code), at_once, reuse_actors=False)
 
 
 def run_trials(trainable: Trainable, progress: TrialSource, folder: Location) -> None:
@@ -83,7 +84,7 @@ def run_trials(trainable: Trainable, progress: TrialSource, folder: Location) ->
                 num_samples=min(progress.remaining, TRIALS_PER_ROUND),
                 max_concurrent_trials=trainable.at_once,
                 reuse_actors=trainable.reuse_actors,
-                trial_name_creator=_name,
+                trial_name_creator=lambda trial: from_config(trial.config).title,
                 trial_dirname_creator=_name,
             ),
             run_config=tune.RunConfig(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from retlab.search.values import shown
 from retlab.storage import Location
 
 TRIALS_PER_FILE = 50
@@ -29,7 +30,14 @@ class Trial:
 
     @property
     def name(self) -> str:
+        """Of its folders."""
         return f"trial-{self.number:05d}"
+
+    @property
+    def title(self) -> str:
+        """In dashboards, as in `3 · hmi_weight=0.1, seed=0`."""
+        settings = [f"{key.partition('.')[2]}={shown(value)}" for key, value in self.values.items()]
+        return f"{self.number} · {', '.join([*settings, f'seed={self.seed}'])}"
 
 
 @dataclass(frozen=True)

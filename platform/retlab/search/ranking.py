@@ -14,6 +14,7 @@ from sklearn.inspection import permutation_importance
 
 from retlab.search.journal import Trial
 from retlab.search.space import Values
+from retlab.search.values import is_number
 
 TRIALS_FOR_IMPORTANCE = 4
 
@@ -52,6 +53,12 @@ def rank(trials: Sequence[Trial]) -> list[Candidate]:
     return sorted(candidates, key=lambda candidate: (candidate.lost > 0, -candidate.mean))
 
 
+def without_term(candidate: Candidate, weight: str, candidates: Sequence[Candidate]) -> Candidate | None:
+    """The other candidate that differs from this one only in having this loss weight at zero."""
+    wanted = candidate.values | {weight: 0}
+    return next((other for other in candidates if other.values == wanted and other is not candidate), None)
+
+
 def importance(trials: Sequence[Trial], keys: Sequence[str]) -> dict[str, float]:
     """Each setting's share of what a random forest loses when that setting is shuffled. Empty, if it can't say."""
     finished = [trial for trial in trials if trial.state == "finished"]
@@ -62,10 +69,6 @@ def importance(trials: Sequence[Trial], keys: Sequence[str]) -> dict[str, float]
     forest = RandomForestRegressor(64, max_samples=min(len(scores), 1000), random_state=0).fit(ranks, scores)
     losses = permutation_importance(forest, ranks, scores, random_state=0).importances_mean.clip(0)
     return dict(zip(keys, (losses / losses.sum()).tolist(), strict=True)) if losses.sum() else {}
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def _ranks(values: list[Any]) -> np.ndarray:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from retlab import workspace
-from retlab.config.loading import Overrides, load_recipe, parse_overrides, read_yaml, resolve
+from retlab.config.loading import Overrides, as_earlier_releases_read, load_recipe, parse_overrides, read_yaml, resolve
 from retlab.config.search import Range, SearchSettings, SpaceFile
-from retlab.config.settings import OPERATION, PretrainSettings
+from retlab.config.settings import OPERATION, JoinedViewSettings, PretrainSettings
 from retlab.errors import UserError
 from retlab.records import flatten
 from retlab.storage import Location, PathLike
@@ -19,6 +20,8 @@ from retlab.storage import Location, PathLike
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = PACKAGE / "tune_spaces" if (PACKAGE / "tune_spaces").is_dir() else PACKAGE.parents[1] / "tune_spaces"
 SHARED_BY_ALL_TRIALS = ("seed", "prepare.", "tracking.", "train.use_held_out", *(f"train.{n}" for n in OPERATION))
+AFTER_TRAINING = ("views.join", "views.keep_start", "views.train_vit")  # a trial trains the ViT, and joins nothing
+MOST_KEYS_FOR_LINES = 3  # a line's legend names all the other settings
 Values = dict[str, Any]  # by dotted setting
 
 
@@ -35,6 +38,11 @@ class Space:
     @property
     def keys(self) -> list[str]:
         return list(self.ranges or self.rows[0])
+
+    @property
+    def has_lines(self) -> bool:
+        """Whether figures can join the candidates that differ in one setting."""
+        return bool(self.rows) and len(self.keys) <= MOST_KEYS_FOR_LINES
 
     @property
     def seeds(self) -> tuple[int, ...]:
@@ -59,6 +67,16 @@ class Space:
         ends = {key: [r.low, r.high] if isinstance(r, Range) else r for key, r in self.ranges.items()}
         return self.rows or [{key: value} for key, values in ends.items() for value in values]
 
+    def encoder_names(self) -> list[str]:
+        """Of every start and teacher that a trial may learn from, apart from the teachers that are its own start."""
+        names = set()
+        for settings in map(self.settings, self.corners()):
+            names.add(settings.model.encoder)
+            names.update(teacher.encoder for teacher in settings.loss.teachers.values() if teacher.weight)
+            if settings.loss.aux_weight:
+                names.add(settings.loss.aux_encoder)
+        return [name for name in sorted(names) if name.partition(",")[0] != "start"]
+
     def decisive(self) -> dict[str, Any]:
         """What decides the trials. Their number and concurrency may change when a search is resumed."""
         ranges = {key: r.model_dump() if isinstance(r, Range) else r for key, r in self.ranges.items()}
@@ -72,6 +90,21 @@ def value_of(settings: PretrainSettings, key: str) -> Any:
 
 def load_space(space: PathLike, overrides: Overrides = None) -> Space:
     """Overrides under `search.` change the space's own options, and the others its recipe."""
+    file, written, changes = _read(space, overrides)
+    recipe = load_recipe(_recipe_of(file, written), written.set)
+    return _space(file, written, resolve(PretrainSettings, {"views.train_vit": True}, recipe.model_dump()), changes)
+
+
+def as_earlier_releases_loaded(space: PathLike, overrides: Overrides = None) -> Iterator[Space]:
+    """What the same request has meant before, when some recipes were others and a search dropped their views."""
+    file, written, changes = _read(space, overrides)
+    for recipe in as_earlier_releases_read(_recipe_of(file, written), written.set):
+        with contextlib.suppress(UserError):  # it had no meaning then
+            yield _space(file, written, recipe.model_copy(update={"views": JoinedViewSettings()}), changes)
+
+
+def _read(space: PathLike, overrides: Overrides) -> tuple[Location, SpaceFile, Values]:
+    """The file, its content with the overrides under `search.`, and the other overrides."""
     file, changes = _find(space), flatten(parse_overrides(overrides))
     own = {key: changes.pop(key) for key in list(changes) if key.startswith("search.")}
     tree = read_yaml(file, "search space", "grid: {loss.hmi_weight: [0, 0.1]}")
@@ -80,11 +113,16 @@ def load_space(space: PathLike, overrides: Overrides = None) -> Space:
     written = resolve(SpaceFile, own, tree)
     if bool(written.tpe) == bool(written.rows or written.grid):
         raise UserError(f"{file} must have either `tpe`, or `rows` or `grid`. See docs/search.md.")
+    return file, written, changes
+
+
+def _recipe_of(file: Location, written: SpaceFile) -> PathLike:
     beside = file.parent / written.search.recipe
-    recipe = load_recipe(beside if beside.is_file() else written.search.recipe, written.set)
+    return beside if beside.is_file() else written.search.recipe
+
+
+def _space(file: Location, written: SpaceFile, recipe: PretrainSettings, changes: Values) -> Space:
     base = resolve(PretrainSettings, changes, recipe.model_dump())
-    if any(key.startswith("views.") for key in (*changes, *written.tpe, *flatten(written.grid))):
-        raise UserError("A search compares ViTs alone, so it takes no `views.` setting. Give it to `pretrain`.")
     ranges = {key: _range(key, bounds, base) for key, bounds in written.tpe.items()}
     found = Space(Path(file.name).stem, written.search, base, [] if ranges else _rows(written, base), ranges)
     _check(found, changes)
@@ -124,9 +162,16 @@ def _rows(written: SpaceFile, base: PretrainSettings) -> list[Values]:
     return list({str(row): row for row in rows}.values())
 
 
+def _teaches_views(space: Space) -> bool:
+    return any(space.settings(values).loss.start_views_weight for values in space.corners())
+
+
 def _check(space: Space, changes: Mapping[str, Any]) -> None:
     for values in space.corners():
         space.settings(values)
+    for key in (*changes, *space.keys):
+        if key in AFTER_TRAINING or (key.startswith("views.") and not _teaches_views(space)):
+            raise UserError(f"A search compares ViTs alone, which {key} doesn't change. Give it to `pretrain`.")
     options, whole_grid = space.options, len(space.rows) * len(space.seeds)
     for key in space.keys:
         if key in changes:

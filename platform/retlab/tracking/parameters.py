@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 from retlab.config.loading import read_yaml, resolve
+from retlab.config.loss_weights import terms_in_use, weighted_term
 from retlab.config.settings import PretrainSettings
 from retlab.records import flatten, read_record
 from retlab.storage import Location
 
-LOSS_WEIGHT = re.compile(r"loss\.(\w+_weight|(teachers|custom)\.[^.]+\.weight)")
 # How the names of a term's settings begin, besides `loss.TERM_`.
 SETTINGS_OF_TERM = {
     "reconstruction": ("model.decoder_", "loss.normalise_targets"),
@@ -30,10 +29,11 @@ def pretraining_parameters(settings: PretrainSettings, recipe: str | None = None
     parameters = flatten(settings.model_dump(mode="json"))
     unused = _unused_prefixes(settings)
     used = {name for name in parameters if not name.startswith(unused) or name == "views.join"}
+    summary = {"recipe": recipe} if recipe else {}
     if settings.views.train_vit:
-        used |= set(filter(LOSS_WEIGHT.fullmatch, parameters))
-    named = {"recipe": recipe} if recipe else {}
-    return named | {name: value for name, value in parameters.items() if name in used}
+        used |= set(filter(weighted_term, parameters))
+        summary["loss_terms"] = " + ".join(terms_in_use(settings))
+    return summary | {name: value for name, value in parameters.items() if name in used}
 
 
 def encoder_parameters(run: Location | None) -> dict[str, Any]:
@@ -43,12 +43,14 @@ def encoder_parameters(run: Location | None) -> dict[str, Any]:
         return {}
     settings = resolve(PretrainSettings, read_yaml(run / "config.yaml", "configuration", "seed: 0"))
     parameters = pretraining_parameters(settings, record.details.get("recipe"))
-    shown = {name: value for name, value in parameters.items() if name == "recipe" or LOSS_WEIGHT.fullmatch(name)}
+    shown = {
+        name: value for name, value in parameters.items() if name in ("recipe", "loss_terms") or weighted_term(name)
+    }
     return shown | {"pretraining_seed": settings.seed}
 
 
 def _unused_prefixes(settings: PretrainSettings) -> tuple[str, ...]:
-    unused = [] if settings.views.join else ["views."]
+    unused = [] if settings.learns_views else ["views."]
     if not settings.views.train_vit:
         unused += SETTINGS_OF_TRAINING
     if settings.train.steps:

@@ -9,7 +9,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import CALIBRATED, CHANGED_BY_TEMPERATURE, Scores
 from retlab.records import flatten
-from retlab.tracking import job_tags
+from retlab.tracking import encoder_parameters, job_tags
 from retlab.workflows.jobs import Job
 
 CURVES = ("train_loss", "validation")
@@ -25,6 +25,8 @@ def track_evaluation(
     tags = job_tags("evaluation", folder, results.plan.synthetic) | {"retlab.scored_on": settings.splits.score_on}
     with job.tracked(parameters, tags) as parent:
         earlier = tracker.children(parent.id)
+        recipes = {name: encoder_parameters(encoder.origin.run) for name, encoder in encoders.items()}
+        part = "" if settings.splits.score_on == "test" else "validation/"  # so that the two never share a column
         for cell, scores in results.scores.items():
             made_by = encoders[cell.encoder].origin.mlflow_run_id
             where = f"{cell.trained_on} to {cell.dataset}" if cell.is_external else cell.dataset
@@ -32,13 +34,13 @@ def track_evaluation(
             own = tags | {"retlab.kind": cell.protocol, "mlflow.parentRunId": parent.id} | tracker.link_to(made_by)
             if withheld := results.primary[cell].estimate.withheld:
                 own |= {"retlab.no_interval": withheld}
-            with tracker.run(
-                name, cell._asdict() | {"pretraining_run": made_by or ""}, own, earlier.get(name)
-            ) as child:
+            about = cell._asdict() | {"pretraining_run": made_by or ""} | recipes[cell.encoder]
+            with tracker.run(name, about, own, earlier.get(name)) as child:
                 counts = {name: count for name, count in vars(results.headcount(cell)).items() if count is not None}
-                child.log_metrics(_metrics(scores, results.metric_of(cell)) | counts)
+                metrics = _metrics(scores, results.metric_of(cell)) | counts
+                child.log_metrics({part + metric: value for metric, value in metrics.items()})
                 for number, value in enumerate(scores.repeats):
-                    child.log_metrics({"primary_by_fold_or_seed": value}, number)
+                    child.log_metrics({f"{part}primary_by_fold_or_seed": value}, number)
                 for row in results.epochs.get(cell, ()):
                     curves = {f"fold{row['fold']}/{name}": row[name] for name in CURVES if name in row}
                     child.log_metrics(curves, row["epoch"])

@@ -9,7 +9,7 @@ from retlab.data.dataset import Dataset
 from retlab.evaluation.plan import distinct_names
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.reports.filter_report import filter_findings
-from retlab.reports.search_report import Findings
+from retlab.reports.search_findings import Findings
 from retlab.reports.terminal import say
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.reservations import ONE_CPU
@@ -42,5 +42,5 @@ class FilterSearch:
     def trainable(self) -> Trainable:
         return quick_trials(functools.partial(filter_trial, self.space, self.searched), self.at_once)
 
-    def findings(self, best: Candidate) -> Findings:
-        return filter_findings(self.space, self.sets, best)
+    def findings(self, candidates: Sequence[Candidate]) -> Findings:
+        return filter_findings(self.space, self.sets, candidates[0])

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import time
 from dataclasses import dataclass
 
-from retlab.errors import StorageError
+from retlab.errors import StorageError, UserError
 from retlab.reports.tensorboard import TrialBoard
 from retlab.reports.terminal import Advance, warn
 from retlab.search.journal import Journal, Report, State, Trial
 from retlab.search.proposals import Proposer, is_behind
-from retlab.search.space import Space
+from retlab.search.space import Space, Values
 from retlab.storage import Location
-from retlab.tracking import TrackedRun, Tracker
+from retlab.tracking import TrackedRun, Tracker, pretraining_parameters
 
 MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 FAILURES_SHOWN = 10
+ONLY_FOR_RESUMING = ("checkpoints", "start", "views", "ray-train")  # folders of a trial's run
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class SearchProgress:
         trial = self.waiting.pop(0) if self.waiting else self.proposer.next()
         parameters = trial.values | {"seed": trial.seed}
         tags = {"retlab.kind": "trial", "mlflow.parentRunId": self.parent.id}
-        run = self.tracker.start(trial.name, parameters | {"trial": trial.number}, tags, trial.mlflow_run_id)
+        run = self.tracker.start(trial.title, self._recipe_of(trial) | parameters, tags, trial.mlflow_run_id)
         trial.mlflow_run_id = run.id
         self.journal.save(trial)
         board = TrialBoard(self.folder / f"tensorboard/{trial.name}", parameters, self.metric)
@@ -94,11 +96,19 @@ class SearchProgress:
             live.run.end("KILLED")
             live.board.close()
 
+    def _recipe_of(self, trial: Trial) -> Values:
+        """Its number and, if it pre-trains, the parameters that `pretrain` would log."""
+        parameters: Values = {"trial": trial.number}
+        if self.space.options.objective == "auroc":
+            with contextlib.suppress(UserError):  # values that don't go together fail the trial, not the search
+                settings = self.space.settings(trial.values, trial.seed)
+                parameters |= pretraining_parameters(settings, self.space.options.recipe)
+        return parameters
+
     def _free_disk(self, trial: Trial) -> None:
-        for only_for_resuming in (
-            ("checkpoints", "start", "ray-train") if self.space.options.objective == "auroc" else ()
-        ):
-            (self.folder / f"trials/{trial.name}/{only_for_resuming}").remove()
+        if self.space.options.objective == "auroc":
+            for name in ONLY_FOR_RESUMING:
+                (self.folder / f"trials/{trial.name}/{name}").remove()
 
     def _end(self, trial: Trial, state: State, note: str) -> None:
         live = self.live.pop(trial.number)

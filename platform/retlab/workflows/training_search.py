@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,26 +12,33 @@ import torch
 
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
-from retlab.data.selection import Selection, select_for_pretraining
+from retlab.data.selection import Selection, rows_in, select_without, selection_of_run
+from retlab.encoders.encoder import Encoder
+from retlab.encoders.loading import encoders_in_files, load_encoder
 from retlab.errors import RetlabError, StorageError, UserError, first_line
+from retlab.evaluation.cautions import exposure_warnings
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.start import starting_encoder
-from retlab.reports.search_report import Findings, training_findings
-from retlab.reports.terminal import say
+from retlab.reports.search_findings import Findings, training_findings
+from retlab.reports.search_report import shown_candidates
+from retlab.reports.terminal import progress_bar, say, warn
 from retlab.runtime.cluster import Cluster
 from retlab.runtime.reservations import ResourcesNeverCame
 from retlab.runtime.resources import Capacity, WorkerPlan, plan_trials
 from retlab.runtime.trials import send_report
 from retlab.runtime.tune import Trainable, training_trials
+from retlab.search.gains import PairedScores
 from retlab.search.journal import Report, Trial
 from retlab.search.ranking import Candidate
 from retlab.search.space import Space
+from retlab.stats.bootstrap import Estimate
 from retlab.storage import Location
 from retlab.workflows.datasets import run_inputs
-from retlab.workflows.features import features_of
-from retlab.workflows.jobs import run_job
+from retlab.workflows.features import Features, features_of
+from retlab.workflows.jobs import Job, Summary, run_job
 from retlab.workflows.pretraining import PretrainingSession
+from retlab.workflows.search_scores import macro_auroc, validation_predictions
 from retlab.workflows.validation import MACRO_AUROC, Validation
 
 
@@ -54,20 +60,37 @@ class TrainingSearch:
     metric = MACRO_AUROC
 
     def __init__(
-        self, cluster: Cluster, space: Space, datasets: Sequence[Dataset], labelled: Sequence[Dataset], folder: Location
+        self,
+        cluster: Cluster,
+        space: Space,
+        datasets: Sequence[Dataset],
+        labelled: Sequence[Dataset],
+        folder: Location,
+        holds_out: bool,
     ) -> None:
+        """With `holds_out`, no trial pre-trains on the patients that it is scored on."""
+        self.cluster, self.space, self.folder = cluster, space, folder
         base, capacity = space.base, cluster.capacity_for(space.base.train.device)
         self.at_once, resources = plan_trials(base.train, capacity, min(space.options.concurrency, space.trials))
         self.workers = replace(resources, workers=self.at_once * resources.workers)  # of all the trials
         _check_corners(space)
-        selection = select_for_pretraining(datasets, base.train.use_held_out)
+        holds_out = holds_out and space.options.score_on == "validation"
+        self.validation = validation = Validation(labelled, base, space.options.tasks, space.options.score_on)
+        if holds_out:  # one set of patients for all candidates and seeds
+            validation.hold_out(encoders_in_files(space.encoder_names()), None)
+        selection, seen = _selection(space, datasets, validation, holds_out)
         if len(selection.corpus) < 2:
             raise UserError(f"There are {len(selection.corpus)} photographs to train on. Add data.")
-        validation = Validation(labelled, base, space.options.tasks, space.options.score_on)  # one split for all seeds
-        features = features_of(
-            cluster, starting_encoder(base), validation.corpus, base.train.device, base.train.precision
-        )
-        self.start = validation.measure(features)
+        start = starting_encoder(base)
+        self.cautions = [*validation.plan.warnings, *exposure_warnings(validation.plan, start.name, start.origin)]
+        if seen:
+            self.cautions.append(
+                f"The trials pre-train, without labels, on {seen} photographs of patients that they are scored on, "
+                "so scores may be too high. A new search with search.score_on=validation holds those out."
+            )
+        for caution in self.cautions:
+            warn(caution)
+        self.start = validation.measure(self._features(start))
         if MACRO_AUROC not in self.start:
             raise UserError("Trials are ranked by AUROC, and no task has two classes in its validation photographs.")
         say(
@@ -75,14 +98,58 @@ class TrainingSearch:
             f"Trials at once: {self.at_once}, each on {resources}."
         )
         midway = midway_share(space) if space.options.early_stopping else None
-        self.shared = _Shared(space, folder, list(datasets), selection, validation, capacity, resources, midway)
+        self.shared = _Shared(
+            space, folder / "trials", list(datasets), selection, validation, capacity, resources, midway
+        )
 
     def trainable(self) -> Trainable:
-        # A stopped trial's workers end with its driver's process, so that process can't then be reused.
-        return training_trials(functools.partial(_trial, self.shared), self.at_once, self.shared.midway is None)
+        return training_trials(functools.partial(_trial, self.shared), self.at_once)
 
-    def findings(self, best: Candidate) -> Findings:
-        return training_findings(best, self.start, self.metric, self.shared.validation.describe())
+    def findings(self, candidates: Sequence[Candidate]) -> Findings:
+        sentences = [
+            f"Each trial is a pre-training run, probed on {self.validation.describe()}.",
+            "The score is the mean AUROC. No test label was scored.",
+            *(self.cautions or ["No trial was trained on the scored photographs, or on their patients."]),
+        ]
+        trials = [trial for candidate in shown_candidates(self.space, candidates) for trial in candidate.trials]
+        paired = self._paired_scores(trials)
+        return training_findings(self.space, candidates, self.start, self.metric, paired, " ".join(sentences))
+
+    def _features(self, encoder: Encoder) -> Features:
+        train = self.space.base.train
+        return features_of(self.cluster, encoder, self.validation.corpus, train.device, train.precision)
+
+    def _paired_scores(self, trials: Sequence[Trial]) -> PairedScores:
+        start, scores = self._score("start", lambda: starting_encoder(self.space.base)), {}
+        with progress_bar("Bootstrapping", len(trials)) as advance:
+            for done, trial in enumerate(trials, 1):
+                encoder = self.folder / f"trials/{trial.name}/encoder"
+                if encoder.is_dir() or self._predictions(trial.name).is_file():
+                    scores[trial.number] = self._score(trial.name, functools.partial(load_encoder, encoder))
+                advance(done, "")
+        return PairedScores(start, scores)
+
+    def _score(self, name: str, load: Callable[[], Encoder]) -> Estimate:
+        """A trial's last probe left its features in the cache, so only the probes are fitted again."""
+        file, plan = self._predictions(name), self.validation.plan
+        if not file.is_file():
+            file.write_table(validation_predictions(plan, self._features(load())))
+        return macro_auroc(plan, file.read_table())
+
+    def _predictions(self, name: str) -> Location:
+        return self.folder / f"predictions/{name}.parquet"
+
+
+def _selection(
+    space: Space, datasets: Sequence[Dataset], validation: Validation, holds_out: bool
+) -> tuple[Selection, int]:
+    """What the trials pre-train on, and how many of those photographs show a patient who is scored."""
+    splits = [rows_in(dataset, "val", "test") for dataset in (*datasets, *validation.plan.datasets.values())]
+    splits = [] if space.base.train.use_held_out else splits
+    separate = space.base.separate_patient_ids
+    unseen = select_without(datasets, splits + validation.scored_rows(), separate)
+    selection = unseen if holds_out else select_without(datasets, splits, separate)
+    return selection, len(selection.corpus) - len(unseen.corpus)
 
 
 def _check_corners(space: Space) -> None:
@@ -110,7 +177,6 @@ def fitting_batch(settings: PretrainSettings, photographs: int, workers: int) ->
 
 def _trial(shared: _Shared, trial: Trial) -> Report:
     torch.set_num_threads(1)
-    gc.collect()  # a reused process still holds the last trial's encoder
     try:
         return _pretrain(trial, shared)
     except (StorageError, ResourcesNeverCame) as error:
@@ -121,29 +187,27 @@ def _trial(shared: _Shared, trial: Trial) -> Report:
 
 def _pretrain(trial: Trial, shared: _Shared) -> Report:
     settings = shared.space.settings(trial.values, trial.seed)
-    selection = shared.selection.share(settings.train.data_fraction, trial.seed)
+    folder, relay = shared.folder / trial.name, _Relay(trial)
+    begun_with = selection_of_run(folder, shared.datasets)
+    selection = begun_with or shared.selection.share(settings.train.data_fraction, trial.seed)
     count, note = len(selection.corpus), ""
     if (batch := fitting_batch(settings, count, shared.resources.workers)) > count:
         raise UserError(f"{count} photographs are too few for one batch.")
     if batch < settings.train.batch_size:
         settings = shared.space.settings(trial.values | {"train.batch_size": batch}, trial.seed)
         note = f"The batch is {batch}, since there are {count} photographs."
-    folder, relay = shared.folder / trial.name, _Relay(trial)
     with Cluster(shared.capacity, settings=settings.cluster) as cluster:
         session = PretrainingSession(cluster, folder, settings, relay, shared.resources)
         session.validation = shared.validation
         schedule = session.schedule_for(selection).probing_at(shared.midway)
         relay.midway_step = min(schedule.probe_steps or ()) if len(schedule.probe_steps or ()) > 1 else None
+
+        def train(job: Job) -> Summary:
+            job.record.details["recipe"] = shared.space.options.recipe
+            return session.train(job, shared.datasets, selection, schedule)
+
         inputs = run_inputs(settings, shared.datasets, [])
-        run_job(
-            folder,
-            "run",
-            inputs,
-            lambda job: session.train(job, shared.datasets, selection, schedule),
-            tracker=relay,
-            has_more_to_do=True,
-            wait=True,
-        )
+        run_job(folder, "run", inputs, train, tracker=relay, has_more_to_do=True, wait=True)
     return Report(
         relay.scores | {"photographs": count, "steps": schedule.steps}, schedule.steps, end="finished", note=note
     )

@@ -3,13 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from retlab.config.loading import load_recipe
 from retlab.config.settings import FrequencySettings
 from retlab.errors import UserError
 from retlab.pretraining.schedules import Schedule
 from retlab.search.journal import Journal, Trial
 from retlab.search.proposals import Proposer
 from retlab.search.ranking import importance, rank
-from retlab.search.space import load_space
+from retlab.search.space import as_earlier_releases_loaded, load_space
 from retlab.storage import Location
 from retlab.workflows.training_search import midway_share
 from support import PROJECT
@@ -117,3 +118,9 @@ def test_the_journal_reads_back_across_its_files(tmp_path):
     journal.trials[3].state = "failed"
     journal.save(journal.trials[3])
     assert Journal(Location.of(tmp_path)).trials == journal.trials
+
+
+def test_a_search_that_began_when_small_left_the_vit_alone_is_recognised():
+    then = load_recipe("small-vit").decisive()
+    assert load_space("loss_weights").base.decisive() != then
+    assert then in [space.base.decisive() for space in as_earlier_releases_loaded("loss_weights")]
