@@ -295,8 +295,6 @@ class LossSettings(Section):
     """Share of the views that get lesions."""
     start_views_weight: Annotated[NonNegativeFloat, LATER] = 0
     """Weight of predicting the features that the starting ViT's [joined views](pretraining.md#joined-views) give."""
-    start_views_whitening: Annotated[Fraction, LATER] = 0
-    """How far those features are whitened first, so that their strongest directions don't drown the rest."""
     teachers: Annotated[dict[Name, TeacherSettings], LATER] = {}
     """[Encoders to learn from](pretraining.md#learning-from-other-encoders), each with `encoder`, `view`, `weight`."""
     bound: Bound = "donsker-varadhan"

@@ -62,7 +62,9 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
     if part := parts.get("lesions"):
         terms["lesions"] = lesion_loss(part.lesion_head(tokens[:, prefix:]), take(batch["lesions"], visible))
     if part := parts.get("start_views"):
-        terms["start_views"] = _squared_error(part.views_regression.head, student, batch["start_views"])
+        target = batch["start_views"] - batch["start_views"].mean(0)
+        predicted = (student - student.mean(0)) @ part.views_ridge.head()
+        terms["start_views"] = (predicted - target).square().mean() / target.square().mean()
     return torch.stack([settings.terms()[name].weight * loss for name, loss in terms.items()]).sum()
 
 

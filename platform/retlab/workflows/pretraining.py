@@ -137,13 +137,6 @@ class PretrainingSession:
         self.views = RunViews(self.cluster, self.folder, settings, seen, schedule.steps)
         teachers = self.teachers | ({START_VIEWS: self.views.of_start()} if settings.loss.start_views_weight else {})
         targets = {name: self._targets(teacher, corpus, used) for name, teacher in teachers.items()}
-        if power := settings.loss.start_views_whitening * bool(settings.loss.start_views_weight):
-            rows = targets[START_VIEWS][used].astype(np.float64)
-            variances, directions = np.linalg.eigh(np.cov(rows.T))
-            variances = variances.clip(min=1e-4 * variances.mean())
-            targets[START_VIEWS] = (
-                targets[START_VIEWS] @ (directions / variances ** (power / 2)) @ directions.T
-            ).astype(np.float32)
         corpus = held_in_memory(corpus, reads=self.summary["images_seen"])
         shared = Shared((corpus, plan)), Shared(targets), Shared(self.validation and self.validation.corpus)
         work = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)

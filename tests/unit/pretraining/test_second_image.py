@@ -59,6 +59,9 @@ def test_the_loss_is_the_one_that_is_written_plainly(changes):
     with torch.no_grad():
         for parameter in model.parameters():  # some heads begin at zero
             parameter += 0.05 * torch.randn_like(parameter)
+        model(batch)
+        for objective in model.objectives.values():
+            objective.after_step(0, 1, torch.ones(()))
         assert model(batch)["loss/total"].item() == pytest.approx(plain_loss(model, batch).item(), rel=1e-4)
 
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from retlab.pretraining.objectives.base import Batch, Objective, StudentOutput
-from retlab.pretraining.regression import Regression
+from retlab.pretraining.regression import RunningRidge
 
 START_VIEWS = "start_views"  # the term's name, and that of its targets in a batch
 
@@ -17,8 +17,10 @@ class ViewDistillation(Objective):
     """
 
     def build(self) -> None:
-        self.views_regression = Regression(self.student.width, self.student.target_widths[START_VIEWS])
-        nn.init.zeros_(self.views_regression.head.weight)  # the identity would pull unrelated features together
+        self.views_ridge = RunningRidge(self.student.width, self.student.target_widths[START_VIEWS])
 
     def forward(self, output: StudentOutput, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": self.views_regression(output.summary, batch[START_VIEWS])}
+        return {"loss": self.views_ridge(output.summary, batch[START_VIEWS])}
+
+    def after_step(self, step: int, steps: int, finite: Tensor) -> None:
+        self.views_ridge.learn(finite)
