@@ -1,5 +1,5 @@
 # The search for the default recipe, in the order of its table in docs/results.md.
-search: {recipe: careful, score_on: cross-validation}
+search: {recipe: careful}
 set:
   model.mask_ratio: 0.25
   augment.min_scale: 0.6

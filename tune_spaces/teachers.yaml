@@ -1,6 +1,6 @@
 # The search for a recipe with teachers and planted lesions. First run `retlab lesions --data DATA --out runs/lesions`.
 # Every trial shares the teachers' cached features. docs/results.md has a pilot of the first trial.
-search: {recipe: small-vit, score_on: cross-validation, trials: 60}
+search: {recipe: small-vit, trials: 60}
 set:
   model.mask_ratio: 0.25
   augment: {min_scale: 0.8, brightness: 0.15, contrast: 0.15, saturation: 0.15}

@@ -36,7 +36,9 @@ def table(name, labels, layout="plain", **columns):
     tasks = [asdict(to_task(column, values)[0]) for column, values in labels.items()]
     details = {"name": name, "synthetic": False, "tasks": tasks, "shortcuts": {}, "problems": {}}
     dataset = Table(None, SimpleNamespace(details=details, inputs={"layout": layout}))
-    vars(dataset)["manifest"] = pa.table(manifest | {"group": range(count), "fingerprint": paths, "file_fingerprint": paths})
+    vars(dataset)["manifest"] = pa.table(
+        manifest | {"group": range(count), "fingerprint": paths, "file_fingerprint": paths}
+    )
     return dataset
 
 

@@ -365,8 +365,8 @@ class OptimizerSettings(Section):
     """The peak rate of the decoder and critics. Unset, it is `lr`."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
     """Factor on the rate for each encoder layer further from the output."""
-    frozen_blocks: Annotated[NonNegativeInt, LATER] = 0
-    """The encoder's first blocks, which never train. With any, the patch embedding doesn't train either."""
+    frozen_share: Annotated[float, Field(ge=0, lt=1), LATER] = 0
+    """Share of the encoder's blocks, from the first, that never train. With any, nor does the patch embedding."""
     freeze_encoder: Annotated[float, Field(ge=0, lt=1)] = 0
     """Share of the run in which the encoder is frozen."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1

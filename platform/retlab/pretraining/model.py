@@ -45,7 +45,7 @@ class PretrainingModel(nn.Module):
 
         # The parameters that train in some phase, by name, each with its term, or with None for the encoder's.
         self.trained: dict[str, str | None] = {}
-        untrained = _untrained_parameters(encoder, settings.optimizer.frozen_blocks)
+        untrained = _untrained_parameters(encoder, settings.optimizer.frozen_share)
         for name, parameter in self.named_parameters():
             part, _, inner = name.partition(".")
             if part != "encoder" and parameter.requires_grad:
@@ -122,11 +122,10 @@ def spread(features: Tensor) -> Tensor:
     return (unit - unit.mean(0)).square().sum(1).mean().sqrt()
 
 
-def _untrained_parameters(encoder: VisionTransformer, frozen_blocks: int) -> set[str]:
+def _untrained_parameters(encoder: VisionTransformer, frozen_share: float) -> set[str]:
     """By name: those that no loss reaches, and those of the frozen blocks and of all that comes before them."""
+    frozen_blocks = int(frozen_share * len(encoder.blocks))
     trained_blocks = len(encoder.blocks) - frozen_blocks
-    if trained_blocks < 1:
-        raise UserError(f"optimizer.frozen_blocks must be below the encoder's {len(encoder.blocks)} blocks.")
     depths = layers_from_output(encoder)
     frozen = {name for name, depth in depths.items() if frozen_blocks and depth >= trained_blocks}
     return frozen | {name for name in depths if name.startswith(("attn_pool.", "head"))}

@@ -1,7 +1,4 @@
-import pytest
-
 from retlab.config.loading import load_recipe
-from retlab.errors import UserError
 from retlab.pretraining.length import IMAGES_PER_CORE, MOST_EPOCHS, run_length
 from retlab.pretraining.timing import Speed
 from retlab.workflows.forecast import roughly
@@ -31,9 +28,7 @@ def test_the_expected_time_adds_up_the_parts():
 
 
 def test_frozen_blocks_and_all_before_them_get_no_gradient():
-    trainer = build_trainer({"optimizer.frozen_blocks": 1})
+    trainer = build_trainer({"optimizer.frozen_share": 0.5})
     trainer.compute_gradients(0, [random_batch()])
     trained = [name for name, parameter in trainer.model.encoder.named_parameters() if parameter.grad is not None]
     assert {name[:8] for name in trained} == {"blocks.1", "norm.wei", "norm.bia"}
-    with pytest.raises(UserError, match="below the encoder's 2 blocks"):
-        build_trainer({"optimizer.frozen_blocks": 2})
