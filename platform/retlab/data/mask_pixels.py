@@ -100,7 +100,7 @@ def _without_halos(labels: Labels, pixels: Pixels, palette: Sequence[Colour]) ->
     """The soft edge of a white mark on black passes through grey, which isn't the grey class."""
     fainter, stronger = cv2.erode(labels, EDGE), cv2.dilate(labels, EDGE)
     on_edge = (fainter < labels) & (labels < stronger)
-    sides = np.stack([fainter[on_edge], stronger[on_edge]])  # [2, pixels on an edge]
+    sides = np.stack([fainter[on_edge], stronger[on_edge]]).astype(np.intp)  # [2, pixels on an edge]
     errors = _squared_error(np.array(palette)[sides], pixels[on_edge])
     labels[on_edge] = np.where(errors[1] <= errors[0], sides[1], sides[0])
     return labels

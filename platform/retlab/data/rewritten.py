@@ -48,6 +48,6 @@ def _changed_after(file: Location, moment: float) -> bool:
 def _digest(file: Location) -> str | None:
     try:
         with file.open() as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:20]  # type: ignore[arg-type]
+            return hashlib.sha256(stream.read()).hexdigest()[:20]
     except OSError:  # the audit reports it
         return None

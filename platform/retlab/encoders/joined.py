@@ -191,8 +191,9 @@ class JoinedNetwork(nn.Module):
 
     def changed(self, **changes: Any) -> JoinedNetwork:
         """A network with some other arguments, which shares the rest with this one."""
-        own = {"whole": self.whole, "fit": self.fit, "parts": self.parts, "lesions": self.lesions, "start": self.start}
-        return JoinedNetwork(**own | {"bases": self.bases(), "mixing": self.mixing()} | changes)
+        own: dict[str, Any] = {name: getattr(self, name) for name in ("whole", "fit", "parts", "lesions", "start")}
+        own |= {"bases": self.bases(), "mixing": self.mixing()}
+        return JoinedNetwork(**own | changes)
 
     @property
     def disc(self) -> bool:

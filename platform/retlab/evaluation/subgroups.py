@@ -26,7 +26,7 @@ GROUP_WORDS = {"group", "band", "class", "category"}
 
 def subgroups(dataset: Dataset, columns: Sequence[str]) -> dict[tuple[str, str], Flags]:
     """By column and group, the manifest's rows. A quantity is cut into thirds, and empty cells are a group too."""
-    found = {}
+    found: dict[tuple[str, str], Flags] = {}
     for column in columns:
         values = dataset.manifest[column].to_pylist() if column in dataset.label_columns else []
         unknown = np.array([value is None for value in values], bool)

@@ -60,7 +60,7 @@ def _column_lines(cohort: Answered, column: str) -> Iterator[Line]:
         by_row = dict(enumerate(manifest[column].to_pylist()))
     else:
         groups = subgroups(cohort.dataset, [column]).items()
-        by_row = {row: name for (_, name), members in groups if name != UNKNOWN for row in np.flatnonzero(members)}
+        by_row = {int(row): name for (_, name), members in groups if name != UNKNOWN for row in np.flatnonzero(members)}
     # A photograph with no patient ID stands for a patient of its own.
     patients = [patient or row for row, patient in zip(rows, manifest["patient"].take(rows).to_pylist(), strict=True)]
     pairs = [(patient, by_row.get(row)) for patient, row in zip(patients, rows, strict=True)]

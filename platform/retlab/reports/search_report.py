@@ -60,7 +60,7 @@ def candidate_rows(space: Space, candidates: Sequence[Candidate], paired: Paired
         row |= _cells("gain", paired.gain(candidate))
         for key in filter(weighted_term, space.keys if space.has_lines else ()):
             plain = without_term(candidate, key, candidates)
-            row |= _cells(f"gain_of_{weighted_term(key)}", plain and paired.gain(candidate, plain))
+            row |= _cells(f"gain_of_{weighted_term(key)}", paired.gain(candidate, plain) if plain else None)
         rows.append(row)
     return rows
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import ray
 import torch
@@ -46,7 +46,7 @@ def on_one_device(
         yield from _computed(work, plan.device)
 
     # The default strategy keeps it outside a search trial's placement group, which has room for the trial alone.
-    remote = ray.remote(num_cpus=threads, num_gpus=plan.gpus, scheduling_strategy="DEFAULT")(_calling)
+    remote: Any = ray.remote(num_cpus=threads, num_gpus=plan.gpus, scheduling_strategy="DEFAULT")(_calling)
     references = remote.remote(with_plugins(task))
     with explained_failures():
         for reference in Shortage(cluster, plan).watching(references):

@@ -221,7 +221,7 @@ def _write_model(
             "folds": len(final.folds),
             "disc": joined and network.disc,
             "lesions": joined and network.lesions is not None,
-            "textures": joined and any("texture" in part for part in network.widths()),
+            "textures": joined and bool(network.textured),
         },
         "c": final.head.c,
         "temperature": 1,  # the head's own logits are calibrated

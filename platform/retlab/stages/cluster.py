@@ -1,3 +1,0 @@
-"""An older name of `retlab.runtime.cluster`."""
-
-from retlab.runtime.cluster import Cluster as Cluster
