@@ -297,7 +297,7 @@ def tune(
         str,
         typer.Argument(
             help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation, data_efficiency, recipe, "
-            "hmi_weight or teachers."
+            "hmi_weight, terms or teachers."
         ),
     ],
     data: Annotated[

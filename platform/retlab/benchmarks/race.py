@@ -1,4 +1,4 @@
-"""The time to a better encoder: the `small` recipe with its ViT trained, beside lightly-train's distillation.
+"""The time to a better encoder: the default recipe, beside lightly-train's distillation.
 
 lightly-train is no dependency of retlab's. It runs in an environment of its own, with its usage reporting off.
 """

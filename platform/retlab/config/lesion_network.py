@@ -48,9 +48,7 @@ class LesionNetworkSettings(Section):
     cluster: ClusterSettings = ClusterSettings()
 
     @classmethod
-    def of_run(cls, settings: PretrainSettings, vit_steps: int) -> LesionNetworkSettings:
-        """Those of a pre-training run's views. `vit_steps` is zero for a ViT that is left alone."""
-        network = NetworkSettings(
-            steps=settings.views.lesion_steps_beside(vit_steps), width=settings.views.lesion_width
-        )
+    def of_run(cls, settings: PretrainSettings) -> LesionNetworkSettings:
+        """Those of a pre-training run's views."""
+        network = NetworkSettings(steps=settings.lesion_steps, width=settings.views.lesion_width)
         return cls(seed=settings.seed, lesions=settings.lesions, network=network)

@@ -449,7 +449,7 @@ class JoinedViewSettings(Section):
     keep_start: Annotated[bool, LATER] = False
     """Let the starting ViT read the views, and add the trained one beside it. Otherwise the trained one reads them."""
     lesion_steps: PositiveInt = 1500
-    """The lesion network's steps, but at most 15 for each of the ViT's, if that is trained."""
+    """The lesion network's steps, but at most 15 for each of `train.steps`, if that is set."""
     lesion_width: Annotated[int, Field(ge=2)] = 32
     """Channels of its convolutions."""
     features: PositiveInt = 768
@@ -462,10 +462,6 @@ class JoinedViewSettings(Section):
         if self.keep_start and not self.textures:
             raise ValueError("keep_start adds the trained ViT's texture, so without textures it must be false")
         return self
-
-    def lesion_steps_beside(self, vit_steps: int) -> int:
-        """A trial run of a few steps stays short. `vit_steps` is zero for a ViT that is left alone."""
-        return min(self.lesion_steps, LESION_STEPS_PER_STEP * vit_steps) if vit_steps else self.lesion_steps
 
 
 class TrackingSettings(Section):
@@ -516,6 +512,13 @@ class PretrainSettings(Section):
         if any(one.weight for one in self.loss.teachers.values()) and train.batch_size < 2 * train.accumulation:
             raise ValueError("loss.teachers compares the photographs of a pass: raise train.batch_size")
         return self
+
+    @property
+    def lesion_steps(self) -> int:
+        """A trial run of a few steps stays short."""
+        if self.views.train_vit and self.train.steps:
+            return min(self.views.lesion_steps, LESION_STEPS_PER_STEP * self.train.steps)
+        return self.views.lesion_steps
 
     @property
     def learns_views(self) -> bool:

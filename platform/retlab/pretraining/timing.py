@@ -50,7 +50,7 @@ class Speed:
         elif views.join:
             readings += mixed
         shared_out = images * self.training_image + readings * self.photograph_views
-        return shared_out / workers + views.lesion_steps_beside(steps) * self.lesion_step
+        return shared_out / workers + settings.lesion_steps * self.lesion_step
 
 
 def measure_speed(
@@ -88,7 +88,7 @@ def seconds_per_step(
 def _seconds_per_photograph_views(settings: PretrainSettings, device: torch.device, start: Encoder) -> float:
     reader: Any = adapted(copy.deepcopy(start), readout=WIDEST_READOUT)
     views = JoinedNetwork(reader.model, reader.preprocessing, TEXTURED).to(device)
-    lesions = untrained_network(LesionNetworkSettings.of_run(settings, 0)).model.to(device)
+    lesions = untrained_network(LesionNetworkSettings.of_run(settings)).model.to(device)
     dtype, count = choose_dtype(settings.train.precision, device), TIMED_PHOTOGRAPHS[device.type]
     images = torch.full((count, 3, INPUT.size, INPUT.size), 0.5, device=device)
 
@@ -101,7 +101,7 @@ def _seconds_per_photograph_views(settings: PretrainSettings, device: torch.devi
 
 
 def _seconds_per_lesion_step(settings: PretrainSettings, device: torch.device, corpus: Corpus) -> float:
-    wanted = LesionNetworkSettings.of_run(settings, 0)
+    wanted = LesionNetworkSettings.of_run(settings)
     encoder = untrained_network(wanted)
     encoder.model.to(device)
     losses = itertools.cycle(train_network(encoder, corpus, wanted))

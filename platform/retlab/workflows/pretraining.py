@@ -134,7 +134,7 @@ class PretrainingSession:
         used = plan.photographs_used(schedule.steps)
         # A trial run of a few steps learns its views from the few photographs that it sees.
         seen = selection.take(used) if 2 * len(used) < len(corpus) else selection
-        self.views = RunViews(self.cluster, self.folder, settings, seen, schedule.steps)
+        self.views = RunViews(self.cluster, self.folder, settings, seen)
         teachers = self.teachers | ({START_VIEWS: self.views.of_start()} if settings.loss.start_views_weight else {})
         targets = {name: self._targets(teacher, corpus, used) for name, teacher in teachers.items()}
         corpus = held_in_memory(corpus, reads=self.summary["images_seen"])
@@ -163,7 +163,7 @@ class PretrainingSession:
             "precision": self.settings.train.precision,
             "data_wait_share": 0.0,
         }
-        self.views = RunViews(self.cluster, self.folder, self.settings, selection, vit_steps=0)
+        self.views = RunViews(self.cluster, self.folder, self.settings, selection)
         with self._tracked(job, self.settings, datasets) as tracked:
             _, losses = self.views.lesions
             for step, loss in enumerate(losses, 1):

@@ -22,15 +22,12 @@ START_VIEWS_FOLDER = "views"
 class RunViews:
     """Learns them when they are first needed, from the photographs that the run trains on."""
 
-    def __init__(
-        self, cluster: Cluster, run: Location, settings: PretrainSettings, selection: Selection, vit_steps: int
-    ) -> None:
-        """`vit_steps` is zero for a ViT that is left alone."""
+    def __init__(self, cluster: Cluster, run: Location, settings: PretrainSettings, selection: Selection) -> None:
         self.cluster, self.run, self.settings, self.selection = cluster, run, settings, selection
         views, train = settings.views, settings.train
         self.parts = TEXTURED if views.textures else POOLED
         self.learner = ViewLearner(cluster, selection, views.features, settings.seed, train.device, train.precision)
-        self.lesion_settings = LesionNetworkSettings.of_run(settings, vit_steps)
+        self.lesion_settings = LesionNetworkSettings.of_run(settings)
 
     @functools.cached_property
     def lesions(self) -> tuple[TimmEncoder, list[float]]:
