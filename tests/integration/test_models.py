@@ -79,7 +79,7 @@ def test_a_moved_model_reproduces_the_evaluation_from_the_files(
     monkeypatch.setattr(Cluster, "connect", None)  # a handful of photographs needs no Ray
     name = f"clinic.{task}.{encoder}{'.finetune' * (protocol == 'finetune')}.fold0"
     moved = shutil.copytree(result / "models" / name, tmp_path / "moved")
-    assert {file.suffix for file in moved.rglob("*.*")} == {".json", ".md", ".safetensors"}
+    assert {file.suffix for file in moved.rglob("*.*")} == {".json", ".md", ".parquet", ".safetensors"}
     wanted = {"dataset": "clinic", "task": task, "encoder": encoder, "protocol": protocol}
     scored = pq.read_table(result / "predictions.parquet", filters=[(k, "=", v) for k, v in wanted.items()]).to_pandas()
     files = [Path(clinic).with_name("photos") / path for path in scored.path]

@@ -21,6 +21,7 @@ SETTINGS = {
     "loss.custom.contrast": {"objective": f"{PROJECT}/docs/examples/my_objective.py:Contrast", "weight": 0.1},
     "optimizer.freeze_encoder": 0.1,
     "export.other_blends": 0.5,
+    "tracking.pictures": True,
 }
 
 
@@ -54,7 +55,7 @@ def history(run, metric):
 
 def test_it_learns_from_both_sources(run):
     summary = json.loads(Path(run.out, "summary.json").read_text())
-    assert (summary["steps"], summary["images_seen"], summary["photographs"]) == (60, 960, 64)
+    assert (summary["steps"], summary["images_seen"], summary["photographs"]) == (60, 960, 64 - 16)  # a third of --eval is held out
     assert summary["images_per_second"] > 0
     reconstruction, information = history(run, "loss/reconstruction")[0], history(run, "mi/hmi")[0]
     assert reconstruction[60] < 0.7 * reconstruction[1]
@@ -83,7 +84,7 @@ def test_eval_probes_the_start_and_the_checkpoints_and_ends_with_a_verdict(run):
     assert Path(run.out, "last").is_dir() == (run.validation["exported"] != "step-60")
     assert not Path(run.out, "candidates").exists()
     assert "synthetic validation data" in run.validation["answer"]
-    assert "The pre-training of 'pre-trained' saw" in summary["warnings"][0]
+    assert not any("saw" in warning for warning in summary["warnings"])
 
     tracker = tracking.Tracker("retlab")
     children = [tracker.client.get_run(child).data for child in tracker.children(summary["mlflow_run_id"]).values()]

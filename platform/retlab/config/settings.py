@@ -295,6 +295,10 @@ class LossSettings(Section):
     """Share of the views that get lesions."""
     start_views_weight: Annotated[NonNegativeFloat, LATER] = 0
     """Weight of predicting the features that the starting ViT's [joined views](pretraining.md#joined-views) give."""
+    start_views_components: Annotated[PositiveInt, LATER] = 128
+    """How many principal components of those features are predicted."""
+    start_views_whitening: Annotated[Fraction, LATER] = 0.5
+    """How far they are evened out, from 0 to 1, so that the strongest don't drown the rest."""
     teachers: Annotated[dict[Name, TeacherSettings], LATER] = {}
     """[Encoders to learn from](pretraining.md#learning-from-other-encoders), each with `encoder`, `view`, `weight`."""
     bound: Bound = "donsker-varadhan"

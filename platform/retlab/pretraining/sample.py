@@ -40,7 +40,7 @@ def sample_step(
         for name, teacher in (load_teachers(settings, encoder) if teachers is None else teachers).items()
     }
     if settings.loss.start_views_weight:
-        targets[START_VIEWS] = random.random((count, settings.views.features), np.float32)
+        targets[START_VIEWS] = random.random((count, settings.loss.start_views_components), np.float32)
     widths = {name: features.shape[1] for name, features in targets.items()}
     model = PretrainingModel(encoder.model, encoder.preprocessing, settings, widths).to(device).train()
     size = settings.model.image_size * settings.train.oversampling

@@ -19,7 +19,7 @@ loss:
   lesions_weight: 1
   start_views_weight: 2
 optimizer:
-  lr: 3.0e-4
+  lr: 2.0e-4
   head_lr: 2.0e-3
   layer_decay: 0.7
   frozen_share: 0.25

@@ -26,7 +26,7 @@ from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
 from retlab.pretraining.length import run_length
 from retlab.pretraining.objectives.catalogue import load_teachers
-from retlab.pretraining.objectives.view_distillation import START_VIEWS
+from retlab.pretraining.objectives.view_distillation import START_VIEWS, principal_targets
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import patch_size_of, starting_encoder
@@ -135,8 +135,7 @@ class PretrainingSession:
         # A trial run of a few steps learns its views from the few photographs that it sees.
         seen = selection.take(used) if 2 * len(used) < len(corpus) else selection
         self.views = RunViews(self.cluster, self.folder, settings, seen)
-        teachers = self.teachers | ({START_VIEWS: self.views.of_start()} if settings.loss.start_views_weight else {})
-        targets = {name: self._targets(teacher, corpus, used) for name, teacher in teachers.items()}
+        targets = self._targets(corpus, used)
         corpus = held_in_memory(corpus, reads=self.summary["images_seen"])
         shared = Shared((corpus, plan)), Shared(targets), Shared(self.validation and self.validation.corpus)
         work = TrainingJob(self.folder, schedule, self.resources, patch_size_of(self.start), *shared)
@@ -214,10 +213,17 @@ class PretrainingSession:
                 (self.folder / SHEET).write_bytes(contact_sheet(selection.corpus, size, kinds))
             self.start.save(self.folder / "start")
 
-    def _targets(self, teacher: Encoder, corpus: Corpus, used: Indices) -> Features:
-        """Of the unaugmented photographs, once each. A run of less than an epoch needs only some."""
-        train = self.settings.train
-        found = teacher.project(features_of(self.cluster, teacher, corpus.take(used), train.device, train.precision))
-        features = np.zeros((len(corpus), found.shape[1]), np.float32)
-        features[used] = found
-        return features
+    def _targets(self, corpus: Corpus, used: Indices) -> dict[str, Features]:
+        """Each teacher's features of the unaugmented photographs. A run of less than an epoch has `used` only some."""
+        train, loss = self.settings.train, self.settings.loss
+
+        def features(teacher: Encoder) -> Features:
+            return teacher.project(features_of(self.cluster, teacher, corpus.take(used), train.device, train.precision))
+
+        found = {name: features(teacher) for name, teacher in self.teachers.items()}
+        if loss.start_views_weight:
+            found[START_VIEWS] = principal_targets(features(self.views.of_start()), loss)
+        targets = {name: np.zeros((len(corpus), rows.shape[1]), np.float32) for name, rows in found.items()}
+        for name, rows in found.items():
+            targets[name][used] = rows
+        return targets

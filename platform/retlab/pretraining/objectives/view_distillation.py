@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
+from retlab.config.settings import LossSettings
 from retlab.pretraining.objectives.base import Batch, Objective, StudentOutput
 from retlab.pretraining.regression import RunningRidge
 
 START_VIEWS = "start_views"  # the term's name, and that of its targets in a batch
+
+
+def principal_targets(features: NDArray[np.float32], loss: LossSettings) -> NDArray[np.float32]:
+    """The teacher's features [N, C] to their partly whitened principal components, whose mean variance is 1."""
+    centred = features - features.mean(0)
+    variances, directions = np.linalg.eigh((centred.T @ centred).astype(np.float64) / len(centred))
+    count = min(loss.start_views_components, features.shape[1], len(features) - 1)
+    variances, directions = variances[::-1][:count], directions[:, ::-1][:, :count]
+    # An eigenvector's sign is arbitrary, and a run may resume on another machine.
+    signs = np.sign(directions[np.abs(directions).argmax(0), np.arange(count)])
+    scales = np.maximum(variances, 1e-6 * variances[0] + 1e-12) ** (-loss.start_views_whitening / 2)
+    components = centred @ (directions * signs * scales).astype(np.float32)
+    return np.asarray(components / (components.std() + 1e-12))
 
 
 class ViewDistillation(Objective):
