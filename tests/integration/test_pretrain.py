@@ -55,7 +55,11 @@ def history(run, metric):
 
 def test_it_learns_from_both_sources(run):
     summary = json.loads(Path(run.out, "summary.json").read_text())
-    assert (summary["steps"], summary["images_seen"], summary["photographs"]) == (60, 960, 64 - 16)  # a third of --eval is held out
+    assert (summary["steps"], summary["images_seen"], summary["photographs"]) == (
+        60,
+        960,
+        64 - 16,
+    )  # a third of --eval is held out
     assert summary["images_per_second"] > 0
     reconstruction, information = history(run, "loss/reconstruction")[0], history(run, "mi/hmi")[0]
     assert reconstruction[60] < 0.7 * reconstruction[1]

@@ -12,6 +12,8 @@ import retlab
 from support.clinic import eye
 from support.models import tiny_vit
 
+FLOAT32 = {"features.precision": "float32"}
+
 
 def test_the_neighbours_are_scikit_learns_without_the_same_patient(clinic, tmp_path):
     own, photos = Path(clinic).parent / "photos/SECRET2.png", tmp_path / "photos"
@@ -19,7 +21,9 @@ def test_the_neighbours_are_scikit_learns_without_the_same_patient(clinic, tmp_p
     Image.open(own).save(photos / "copy.jpg", quality=95)
     eye(7, 1).save(photos / "=<b>new.png")
     (photos / "broken.png").write_text("no image")
-    result = retlab.similar([own, photos], clinic, tiny_vit(), tmp_path / "out", overrides={"neighbours": 119})
+    result = retlab.similar(
+        [own, photos], clinic, tiny_vit(), tmp_path / "out", overrides=FLOAT32 | {"neighbours": 119}
+    )
     assert (result.photographs, result.unreadable) == (4, 1)
     found = {}
     for row in csv.DictReader((tmp_path / "out/similar.csv").read_text().splitlines()):
@@ -27,7 +31,9 @@ def test_the_neighbours_are_scikit_learns_without_the_same_patient(clinic, tmp_p
     assert [len(found[name]) for name in ("SECRET2.png", "copy.jpg", "=<b>new.png")] == [118, 118, 119]
     assert found["broken.png"][0]["problem"].startswith("unreadable")
 
-    table = pq.read_table(retlab.embed(tiny_vit(), clinic, tmp_path / "features.parquet").out).to_pydict()
+    table = pq.read_table(
+        retlab.embed(tiny_vit(), clinic, tmp_path / "features.parquet", overrides=FLOAT32).out
+    ).to_pydict()
     features = np.array(table["features"]) - np.mean(table["features"], 0)
     alike = cosine_similarity(features)[table["path"].index("SECRET2.png")]
     own_patient = table["patient"][table["path"].index("SECRET2.png")]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 CONSTANT = 1e-6  # a feature that deviates less says nothing
+FAINTEST = 1e-3  # of a feature's mean. Scaling up a smaller deviation would scale up its rounding too
 
 
 def fit_mixing(features: Tensor, shares: NDArray[np.float64], width: int, seed: int) -> dict[str, Tensor]:
@@ -22,7 +23,7 @@ def fit_mixing(features: Tensor, shares: NDArray[np.float64], width: int, seed: 
     count, width = len(features), min(width, features.shape[1])
     deviation, centre = torch.std_mean(features, 0, correction=0)
     importance = features.new_tensor(np.sqrt(width * shares))
-    scales = torch.where(deviation < CONSTANT, 0, importance / deviation)
+    scales = torch.where(deviation < CONSTANT, 0, importance / deviation.maximum(FAINTEST * centre.abs()))
     weighted = (features - centre).mul_(scales)
 
     spanned = min(width, count - 1)

@@ -125,7 +125,8 @@ class Plan:
         """The dataset and column of each label that the task reads. A layout may derive several tasks from one."""
         layout = LAYOUTS.get(self.datasets[cohort.dataset].layout)
         fields = {name: rule.field for name, rule in layout.tasks.items()} if layout else {}
-        return {(cohort.dataset, fields.get(column, column)) for column in cohort.task.columns}
+        columns = cohort.task.columns or cohort.task.classes  # masks are in no column
+        return {(cohort.dataset, fields.get(column, column)) for column in columns}
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:

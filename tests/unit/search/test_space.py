@@ -42,6 +42,7 @@ def test_every_shipped_space_loads():
         "recipe": 18,
         "teachers": 60,
         "hmi_weight": 4,
+        "terms": 7,
     }
 
 
