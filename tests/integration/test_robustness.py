@@ -20,7 +20,7 @@ SETTINGS = {
     "shift": {"kinds": "dim", "strengths": 3},
     "few_shot": {"fractions": [], "per_class": 2, "seeds": 1},
     "adapters.steps": 2,
-    "finetune": {"epochs": 1, "precision": "float32"},
+    "finetune.epochs": 1,
     "features.precision": "float32",
 }
 PROTOCOLS = ["knn", "attentive", "finetune", "fundus-adapter"]
