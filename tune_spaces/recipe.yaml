@@ -1,4 +1,4 @@
-# The search for the default recipe, in the order of its table in docs/results.md.
+# Ways to train a ViT without the views. The last is the recipe `small-vit`.
 search: {recipe: careful}
 set:
   model.mask_ratio: 0.25

@@ -1,5 +1,5 @@
-# The search for a recipe with teachers and planted lesions. First run `retlab lesions --data DATA --out runs/lesions`.
-# Every trial shares the teachers' cached features. docs/results.md has a pilot of the first trial.
+# A search over teachers and planted lesions. First run `retlab lesions --data DATA --out runs/lesions`.
+# Every trial shares the teachers' cached features.
 search: {recipe: small-vit, trials: 60}
 set:
   model.mask_ratio: 0.25

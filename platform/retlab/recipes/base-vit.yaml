@@ -1,4 +1,4 @@
-# The paper's model, batch and length, with the settings that won the search in docs/results.md.
+# The paper's model, batch and length, with the blocks term, which ties the ViT to its start.
 model:
   mask_ratio: 0.25
 augment:

@@ -1,4 +1,4 @@
-# The first release's `small`: RetMAE on a plain ViT, with no further views.
+# RetMAE on a plain ViT for a laptop, with no further views.
 extends: base-vit
 model:
   encoder: dinov2-small
