@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from retlab.config.features import FeatureSettings
 from retlab.config.fit import FitSettings
@@ -60,5 +61,5 @@ def view_candidates(
     is_wanted = {"disc texture": views.disc, "lesions": lesions is not None}
     parts = {part: weight for part, weight in TEXTURED.items() if is_wanted.get(part, True)}
     learner = ViewLearner(cluster, selection, MIXED_FEATURES, settings.seed, how.device, how.precision)
-    joined = [learner.join(vit, parts, lesions) for vit in vits]
+    joined = [replace(learner.join(vit, parts, lesions), name=f"{vit.name} with views") for vit in vits]
     return [candidate for encoder in joined for candidate in candidates_from(encoder, offer_cls=False)]

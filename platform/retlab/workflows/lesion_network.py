@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -48,8 +48,7 @@ def cached_lesion_network(
         encoder.save(folder / "encoder")
 
     run_job(folder, "run", inputs, work, wait=True)
-    network: Any = load_encoder(folder)
-    return network, list((folder / "losses.json").read_json())
+    return cast(TimmEncoder, load_encoder(folder)), list((folder / "losses.json").read_json())
 
 
 def train_lesion_network(

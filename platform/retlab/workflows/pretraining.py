@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from retlab import tracking
 from retlab.config.loading import to_yaml
@@ -23,6 +24,7 @@ from retlab.data.selection import Selection
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.joined import INPUT
 from retlab.encoders.loading import load_encoder
+from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
 from retlab.pretraining.length import run_length
 from retlab.pretraining.objectives.catalogue import load_teachers
@@ -150,6 +152,9 @@ class PretrainingSession:
         say("This recipe leaves the ViT as it is, and learns its views. The recipe `small` trains it too.")
         self._write_inputs(job.record, datasets, selection)
         began, count, plan = time.monotonic(), len(selection.corpus), replace(self.resources, workers=1)
+        precision: str = self.settings.train.precision
+        if plan.device == "cpu":
+            precision = str(choose_dtype(self.settings.train.precision, torch.device("cpu"))).removeprefix("torch.")
         self.summary = {
             "steps": 0,
             "images_seen": 0,
@@ -159,7 +164,7 @@ class PretrainingSession:
             "gpus": plan.gpus,
             "device": plan.device,
             "trained_on": str(plan),
-            "precision": self.settings.train.precision,
+            "precision": precision,
             "data_wait_share": 0.0,
         }
         self.views = RunViews(self.cluster, self.folder, self.settings, selection)

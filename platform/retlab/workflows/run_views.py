@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import cast
 
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.settings import PretrainSettings
@@ -39,8 +39,7 @@ class RunViews:
         folder = self.run / START_VIEWS_FOLDER
         if not (folder / CONFIG).is_file():
             self._joined_to("start").save(folder)
-        views: Any = load_encoder(folder)
-        return views  # type: ignore[no-any-return]
+        return cast(TimmEncoder, load_encoder(folder))
 
     def write_encoder(self) -> None:
         """Join the views to `encoder/`, or write it from `start/` where the ViT was left alone."""

@@ -74,13 +74,13 @@ class ViewLearner:
         return self._mixed(with_views(trained, both).inheriting(views.provenance), features)
 
     def _unmixed(self, vit: Encoder, parts: Parts, lesions: Encoder | None) -> TimmEncoder:
-        finder = lesions.model if lesions else None
+        finder: Any = lesions.model if lesions else None
         if lesions and not isinstance(finder, LesionNetwork):
             raise UserError(f"'{lesions.name}' isn't a lesion network. `retlab lesions` trains one.")
         reader: Any = adapted(vit_alone(vit), readout=WIDEST_READOUT)
         without_bases = JoinedNetwork(reader.model, reader.preprocessing, parts)
         bases = self._bases(with_views(reader, without_bases)) if without_bases.textured else None
-        return with_views(reader, JoinedNetwork(reader.model, reader.preprocessing, parts, finder, bases))  # type: ignore[arg-type]
+        return with_views(reader, JoinedNetwork(reader.model, reader.preprocessing, parts, finder, bases))
 
     def _bases(self, reader: TimmEncoder) -> Tensors:
         """Each texture's directions."""
