@@ -21,7 +21,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError, some_of
 from retlab.models.heatmaps import heat_maps
-from retlab.models.model import Model, is_model, load_model, model_folder, model_identity
+from retlab.models.model import Model, is_model, load_model, model_folder, model_label
 from retlab.models.photographs import Asked, photographs_in
 from retlab.models.predictions import columns_of, predict_batch, quality_columns
 from retlab.models.segmenter import is_segmenter
@@ -84,8 +84,7 @@ def predict(
         return predict_masks(folder, sources, file, heatmaps, encoder, settings, _refuse_to_lose)
     pictures = file.parent / f"{file.name.removesuffix('.csv')}-heatmaps" if heatmaps else None
     loaded = load_model(folder, encoder)
-    head_digest, rest_digest = model_identity(folder).split("+")
-    identity = f"{folder.name}@{head_digest[:8]}+{rest_digest[:6]}"
+    identity = model_label(folder)
     if settings.heatmap_classes and not heatmaps:
         raise UserError("heatmap_classes chooses among heat maps. Add --heatmaps.")
     if unknown := set(settings.heatmap_classes) - set(loaded.task.classes):

@@ -11,7 +11,7 @@ from retlab import tracking, workspace
 from retlab.config.loading import Overrides, as_earlier_releases_read, default_recipe, load_recipe, parse_overrides
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
-from retlab.data.selection import HeldOut, Selection, rows_in, select_without, selection_of_run
+from retlab.data.selection import HeldOut, Selection, select_for_pretraining, selection_of_run
 from retlab.data.synthetic import cached_synthetic_photographs
 from retlab.encoders.names import is_name, split_options
 from retlab.errors import UserError
@@ -208,8 +208,8 @@ def _weights_in_files(settings: PretrainSettings) -> dict[str, list[str]]:
 def _select(
     datasets: list[Dataset], probed: list[Dataset], scored: list[HeldOut], settings: PretrainSettings
 ) -> Selection:
-    held_out = [*(rows_in(dataset, "val", "test") for dataset in (*datasets, *probed)), *scored]
-    selection = select_without(datasets, [] if settings.train.use_held_out else held_out, settings.separate_patient_ids)
+    use_held_out = settings.train.use_held_out
+    selection = select_for_pretraining(datasets, use_held_out, probed, settings.separate_patient_ids, scored)
     selection = selection.share(settings.train.data_fraction, settings.seed)
     count = len(selection.corpus)
     if left_out := ", ".join(f"{number} {reason}" for reason, number in selection.left_out.items() if number):

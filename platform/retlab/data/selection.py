@@ -48,9 +48,11 @@ def select_for_pretraining(
     use_held_out: bool = False,
     evaluated: Sequence[Dataset] = (),
     separate_patient_ids: bool = False,
+    scored: Sequence[HeldOut] = (),
 ) -> Selection:
-    """Without the validation and test splits of the `datasets`, nor those of the `evaluated` ones."""
-    held_out = [] if use_held_out else [rows_in(dataset, "val", "test") for dataset in (*datasets, *evaluated)]
+    """Without the validation and test splits of the `datasets` and the `evaluated` ones, or any `scored` rows."""
+    splits = [rows_in(dataset, "val", "test") for dataset in (*datasets, *evaluated)]
+    held_out = [] if use_held_out else [*splits, *scored]
     return select_without(datasets, held_out, separate_patient_ids)
 
 

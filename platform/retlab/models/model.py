@@ -79,6 +79,12 @@ def pattern_features(encoder: Encoder, projected: bool) -> Features:
     return encoder.project(features) if projected else features
 
 
+def model_label(folder: Location) -> str:
+    """Its name and a short form of its identity, for the `model` column of predictions."""
+    head_digest, rest_digest = model_identity(folder).split("+")
+    return f"{folder.name}@{head_digest[:8]}+{rest_digest[:6]}"
+
+
 def is_model(folder: Location) -> bool:
     return (folder / ABOUT).is_file()
 

@@ -20,7 +20,7 @@ from retlab.data.read_plan import Indices
 from retlab.data.shards import read_rows
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
-from retlab.models.model import model_identity
+from retlab.models.model import model_label
 from retlab.models.photographs import Asked, photographs_in
 from retlab.models.segmenter import Segmenter, load_segmenter
 from retlab.records import fingerprint
@@ -65,8 +65,7 @@ def predict_masks(
         raise UserError("A segmenter draws all its classes. Leave heatmap_classes unset.")
     model: Any = load_segmenter(folder, encoder)
     asked = photographs_in(sources, model, warn)
-    head_digest, rest_digest = model_identity(folder).split("+")
-    identity = f"{folder.name}@{head_digest[:8]}+{rest_digest[:6]}"
+    identity = model_label(folder)
     if model.about["prepare"]["crop_to_field"] and any(one.row is not None for one in asked):
         raise UserError("A cropped dataset can't give masks at the photographs' own size. Give the original files.")
     header = ["path", "width", "height", "field_area", *(f"{one} {name}" for one in model.classes for name in MEASURES)]
