@@ -43,7 +43,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def cluster(scratch_workspace):
     """One local Ray for all the tests that run in this process."""
-    from retlab.runtime.cluster import Cluster
+    from retlab.cluster.connection import Cluster
 
     with Cluster() as shared:
         shared.connect()
@@ -53,7 +53,7 @@ def cluster(scratch_workspace):
 @pytest.fixture(scope="session")
 def photographs(tmp_path_factory):
     from retlab.data.synthetic import write_synthetic_photographs
-    from retlab.storage import Location
+    from retlab.io.storage import Location
 
     folder = tmp_path_factory.mktemp("source") / "photographs"
     write_synthetic_photographs(Location.of(folder), 48, size=96)

@@ -13,7 +13,7 @@ from typing import Any
 from retlab.errors import UserError, first_line
 
 NAME = re.compile(r"(?P<module>[A-Za-z_][\w.]*|.+\.py):(?P<attribute>[A-Za-z_]\w*)")
-loaded: dict[str, ModuleType] = {}  # users' own files, by module name. `runtime.plugins` sends them to workers
+loaded: dict[str, ModuleType] = {}  # users' own files, by module name. `cluster.plugins` sends them to workers
 
 
 def is_plugin(name: str) -> bool:

@@ -9,7 +9,7 @@ import retlab
 from retlab import tracking
 from retlab.data.dataset import Dataset
 from retlab.data.synthetic import write_synthetic_photographs
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support.cluster_runs import DATA, STEPS, SWITCH, checkpoint, pretrain, tracked, weights
 from support.processes import kill_family
 from support.site import BUCKET, Site

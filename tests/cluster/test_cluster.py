@@ -6,7 +6,7 @@ import time
 import pytest
 
 from retlab.data.synthetic import write_synthetic_photographs
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support.cluster_runs import DATA, STEPS, SWITCH, checkpoint, pretrain, tracked, weights
 from support.processes import kill_family, wait_until
 from support.site import BUCKET, Site

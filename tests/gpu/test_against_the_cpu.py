@@ -5,11 +5,13 @@ import pytest
 import torch
 from PIL import Image
 
+from retlab.cluster.devices import cuda_fault, describe_gpu, explained_memory, is_rehearsal, open_device
 from retlab.config.loading import load_recipe
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.precision import choose_dtype
 from retlab.encoders.weights import read_tensors
 from retlab.errors import RetlabError
+from retlab.io.storage import Location
 from retlab.pretraining.events import Started, Stepped
 from retlab.pretraining.memory import GIB, RESERVED_GIB, weigh
 from retlab.pretraining.objectives.catalogue import stream_stages
@@ -18,8 +20,6 @@ from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
 from retlab.pretraining.stream import ViewStages
 from retlab.pretraining.timing import seconds_per_step
-from retlab.runtime.devices import cuda_fault, describe_gpu, explained_memory, is_rehearsal, open_device
-from retlab.storage import Location
 
 STEPS, BATCH, CPU = 8, 16, torch.device("cpu")
 SETTINGS = {"loss.blocks_weight": 1, "optimizer.lr": 1e-4, "train": {"batch_size": BATCH, "precision": "float32"}}

@@ -9,7 +9,7 @@ from ray._private import services
 from ray._private.node import Node
 from ray.autoscaler._private import commands
 
-from retlab.runtime import compat, local_ray
+from retlab.cluster import compat, local_ray
 from support import PROJECT
 
 

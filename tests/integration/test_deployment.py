@@ -19,8 +19,8 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.dashboard.utils import get_address_for_submission_client
 
+from retlab.cluster.resources import NodeType, plan_training, with_autoscaler
 from retlab.config.loading import load_recipe
-from retlab.runtime.resources import NodeType, plan_training, with_autoscaler
 from support import PROJECT
 
 CLUSTER = yaml.safe_load((PROJECT / "cluster.yaml").read_text())

@@ -20,12 +20,12 @@ import retlab
 from retlab.config.loading import load_recipe
 from retlab.data.field_of_view import field_mask
 from retlab.data.synthetic import synthetic_eye
+from retlab.io.storage import Location
 from retlab.models.export_notes import describe_segmenter
 from retlab.models.input_script import script_for_features, script_for_masks
 from retlab.models.model import load_model
 from retlab.models.segmenter import load_segmenter
 from retlab.reports.encoder_card import write_encoder_card
-from retlab.storage import Location
 from support import PROJECT
 from support.clinic import eye
 from support.models import tiny_vit

@@ -15,8 +15,8 @@ import retlab
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
 from retlab.encoders.joined import INPUT
+from retlab.io.storage import Location
 from retlab.models.model import load_model
-from retlab.storage import Location
 from support import digest
 from support.models import tiny_vit
 

@@ -14,9 +14,9 @@ import retlab
 from retlab.config.loading import load_recipe
 from retlab.data.dataset import Dataset
 from retlab.data.shards import read_rows, shard_file
-from retlab.records import read_record
+from retlab.io.records import read_record
+from retlab.io.storage import Location
 from retlab.search.journal import Journal
-from retlab.storage import Location
 from support import PROJECT, digest, samples
 
 MODEL = "evaluation/models/dataset.lesions.run.fold0"

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 import retlab
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support.models import tiny_vit
 from support.sources import Source, eye_of
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support import PROJECT
 from support.models import tiny_vit
 from support.processes import descendants, recording_proxy, running, wait_until
@@ -99,7 +99,7 @@ def test_the_wheel_pretrains_stops_with_a_checkpoint_resumes_and_stays_on_loopba
 
 
 def test_the_dashboard_stays_on_loopback_asks_no_cloud_and_all_of_ray_ends_with_a_killed_job(tmp_path):
-    script = "from retlab.runtime.cluster import Cluster\nwith Cluster(dashboard=True) as c: c.connect(); input()"
+    script = "from retlab.cluster.connection import Cluster\nwith Cluster(dashboard=True) as c: c.connect(); input()"
     log = tmp_path / "dashboard.log"
     with recording_proxy() as (proxy, requests):
         options = {"env": os.environ | proxy | {"HOME": str(tmp_path)}, "stdin": subprocess.PIPE}

@@ -17,9 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import retlab
 from retlab import tracking
 from retlab.data.synthetic import synthetic_eye
+from retlab.io.storage import Location
 from retlab.search.dice import VIEWS
 from retlab.search.journal import Journal
-from retlab.storage import Location
 from support import PROJECT, free_port
 from support.processes import running, wait_until
 

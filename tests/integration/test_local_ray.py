@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
+from retlab.cluster import compat
+from retlab.cluster.connection import Cluster
 from retlab.errors import RetlabError
-from retlab.runtime import compat
-from retlab.runtime.cluster import Cluster
 
 STALLED_AGENTS = """
 import sys, threading
@@ -18,7 +18,7 @@ if any(word.endswith(("agent.py", "agent/main.py")) for word in sys.orig_argv[:4
 """
 JOB = """
 import os, ray
-from retlab.runtime.cluster import Cluster
+from retlab.cluster.connection import Cluster
 
 with Cluster() as cluster:
     cluster.connect()

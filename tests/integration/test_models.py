@@ -13,9 +13,9 @@ import torch
 from PIL import Image
 
 import retlab
+from retlab.cluster.connection import Cluster
+from retlab.io.storage import Location
 from retlab.models.model import load_model
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
 from support import PROJECT
 from support.clinic import eye
 from support.clip import CNN, small_clip

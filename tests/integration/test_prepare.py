@@ -13,8 +13,8 @@ from retlab.config.settings import PrepareSettings
 from retlab.data.dataset import Dataset
 from retlab.data.selection import select_for_pretraining
 from retlab.data.synthetic import synthetic_eye
-from retlab.records import Record, read_record
-from retlab.storage import Location
+from retlab.io.records import Record, read_record
+from retlab.io.storage import Location
 from retlab.workflows.datasets import open_data
 
 pytestmark = pytest.mark.usefixtures("cluster")

@@ -11,8 +11,8 @@ from PIL import Image
 import retlab
 from retlab import tracking
 from retlab.data.synthetic import synthetic_eye
-from retlab.records import read_record
-from retlab.storage import Location
+from retlab.io.records import read_record
+from retlab.io.storage import Location
 from support import PROJECT, digest
 
 SETTINGS = {

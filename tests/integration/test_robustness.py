@@ -11,8 +11,8 @@ import retlab
 from retlab.data.alterations import Shift
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
+from retlab.io.storage import Location
 from retlab.models.model import load_model
-from retlab.storage import Location
 from support.models import tiny_vit
 
 SETTINGS = {

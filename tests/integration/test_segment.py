@@ -22,8 +22,8 @@ from retlab.data.synthetic import synthetic_eye
 from retlab.evaluation.mask_heads import trainer
 from retlab.evaluation.mask_heads.canvas import Canvas
 from retlab.evaluation.segmentation.missing_masks import settle_missing_masks
+from retlab.io.storage import Location
 from retlab.models.segmenter import load_segmenter
-from retlab.storage import Location
 from retlab.workflows.tokens import token_maps_of
 from support import PROJECT, digest
 from support.models import tiny_vit

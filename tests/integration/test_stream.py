@@ -6,17 +6,17 @@ import pytest
 from ray import cloudpickle
 
 import retlab
+from retlab.cluster.resources import WorkerPlan
+from retlab.cluster.tasks import Shared
 from retlab.config.loading import load_recipe
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.read_plan import ReadPlan
 from retlab.frequency.scores import top_tokens
+from retlab.io.storage import Location
+from retlab.pipeline.data import _without_torch, training_stream
 from retlab.pretraining.objectives.catalogue import stream_stages
 from retlab.pretraining.stream import ViewStages
-from retlab.runtime.resources import WorkerPlan
-from retlab.runtime.stream import _without_torch, training_stream
-from retlab.runtime.tasks import Shared
-from retlab.storage import Location
 from support import PROJECT
 
 CONTRAST = {"loss.custom.contrast.objective": f"{PROJECT}/docs/examples/my_objective.py:Contrast"}
@@ -31,7 +31,7 @@ def stream(dataset):
         shared = Shared((corpus, ReadPlan(corpus.row_groups(), settings.seed, 16)))
         plan = WorkerPlan(workers, False, 1, 2)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("retlab.runtime.stream.SEGMENT_BYTES_PER_TASK", 10**6)  # ten steps to a segment
+            patch.setattr("retlab.pipeline.data.SEGMENT_BYTES_PER_TASK", 10**6)  # ten steps to a segment
             stages = ViewStages(settings, 8), stream_stages(settings, 8)
             batches = list(training_stream(*stages, shared, range(first_step, 21), rank, plan))
         return {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
@@ -56,7 +56,7 @@ def test_objectives_stages_run_without_torch_or_their_files(tmp_path):
     rows = {"image": np.zeros((1, 64, 64, 3), np.uint8)}
     sent = cloudpickle.dumps(([_without_torch(*one) for one in stages.items()], rows))
     worker = (
-        "import pickle, sys, retlab.runtime.stream; stages, rows = pickle.load(sys.stdin.buffer);"
+        "import pickle, sys, retlab.pipeline.data; stages, rows = pickle.load(sys.stdin.buffer);"
         "print([list(stage(rows))[1] for stage in stages], 'torch' in sys.modules)"
     )
     said = subprocess.run([sys.executable, "-c", worker], input=sent, cwd=tmp_path, stdout=subprocess.PIPE).stdout

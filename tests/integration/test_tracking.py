@@ -6,8 +6,8 @@ import pytest
 
 from retlab import tracking
 from retlab.errors import UserError
-from retlab.records import claim
-from retlab.storage import Location
+from retlab.io.records import claim
+from retlab.io.storage import Location
 from retlab.tracking.overview import save_overview
 from support import free_port
 from support.processes import is_listening, running, wait_until

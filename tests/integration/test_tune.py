@@ -14,9 +14,9 @@ from retlab import tracking
 from retlab.config.loading import load_recipe
 from retlab.data.dataset import Dataset
 from retlab.data.selection import select_for_pretraining
-from retlab.runtime.tune import quick_trials, run_trials
+from retlab.io.storage import Location
+from retlab.pipeline.tune import quick_trials, run_trials
 from retlab.search.journal import Trial
-from retlab.storage import Location
 
 SPACE = """
 search: {recipe: demo}

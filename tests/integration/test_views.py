@@ -9,17 +9,17 @@ import timm
 import torch
 
 import retlab
+from retlab.cluster.connection import Cluster
 from retlab.config.loading import load_recipe
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
 from retlab.data.selection import select_for_pretraining
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import vit_alone
+from retlab.io.storage import Location
 from retlab.models.heatmaps import heat_maps
 from retlab.models.model import load_model
 from retlab.pretraining.start import starting_encoder
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
 from retlab.workflows.features import features_of
 from support import PROJECT, view_samples
 

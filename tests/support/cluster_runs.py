@@ -1,7 +1,7 @@
 """The short run that the cluster tests disturb."""
 
 from retlab import tracking
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support import digest
 from support.site import BUCKET
 

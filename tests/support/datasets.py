@@ -7,7 +7,7 @@ from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.manifest import build_manifest
 from retlab.data.mask_reading import MaskOptions, legends_of, survey_masks
 from retlab.data.shards import ShardJob, describe_shard, read_rows, shard_file, write_shard
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 
 def touch(folder, *paths):

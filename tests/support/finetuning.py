@@ -12,7 +12,7 @@ from retlab.evaluation.fitting import probe_fit
 from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols.finetune import Finetune
 from retlab.evaluation.splits import Budget
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 CPU = torch.device("cpu")
 

@@ -7,10 +7,10 @@ import numpy as np
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+from retlab.io.storage import Location
 from retlab.models.heatmaps import heat_maps
 from retlab.models.model import load_model
 from retlab.stats.significance import clopper_pearson
-from retlab.storage import Location
 
 GRID, CELL = 28, 16
 

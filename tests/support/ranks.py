@@ -19,11 +19,11 @@ from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.read_plan import ReadPlan
 from retlab.errors import RetlabError
+from retlab.io.storage import Location
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
 from retlab.pretraining.stream import ViewStages
-from retlab.storage import Location
 from support.models import AUX_WIDTH, TINY, with_stages
 
 STEPS, SWITCH = 20, 8

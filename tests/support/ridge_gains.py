@@ -9,11 +9,11 @@ import sys
 import numpy as np
 from view_ablation import kernel, macro_auroc
 
+from retlab.cluster.connection import Cluster
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.encoders.loading import load_encoder
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
+from retlab.io.storage import Location
 from retlab.workflows.features import features_of
 
 

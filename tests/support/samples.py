@@ -6,7 +6,7 @@ from pathlib import Path
 
 import retlab
 from retlab.data.synthetic import write_synthetic_photographs
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 MODEL = {
     "model.encoder_args": {"embed_dim": 8, "depth": 1, "num_heads": 1},
@@ -44,8 +44,8 @@ def tune(folder, trials=3):
 def write_samples(folder):
     from PIL import Image
 
+    from retlab.cluster.connection import Cluster
     from retlab.data.synthetic import synthetic_eye
-    from retlab.runtime.cluster import Cluster
 
     scratch = folder / "scratch"
     write_synthetic_photographs(Location.of(scratch / "synthetic"), 48, size=48, held_out=True)

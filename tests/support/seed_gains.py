@@ -10,9 +10,9 @@ from collections import defaultdict
 import pyarrow.compute as pc
 
 from retlab.data.dataset import Dataset
+from retlab.io.storage import Location
 from retlab.replication.arms import START
 from retlab.replication.gains import Gains, aurocs
-from retlab.storage import Location
 
 DRAWS = 2000
 

@@ -9,14 +9,14 @@ import numpy as np
 from scipy.linalg import inv
 from sklearn.preprocessing import scale
 
+from retlab.cluster.connection import Cluster
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import with_views
-from retlab.runtime.cluster import Cluster
+from retlab.io.storage import Location
 from retlab.stats.bootstrap import bootstrap
 from retlab.stats.metrics import Weights, ranking
-from retlab.storage import Location
 from retlab.workflows.features import features_of
 
 PENALTY, DRAWS = 2, 1000

@@ -12,7 +12,7 @@ from PIL import Image
 
 import retlab
 from retlab.data.synthetic import synthetic_eye, write_synthetic_photographs
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 RUN = {
     "model": {

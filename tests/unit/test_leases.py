@@ -6,15 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from retlab import leases
 from retlab.errors import RetlabError, UserError
-from retlab.records import claimed
-from retlab.storage import Location
+from retlab.io import leases
+from retlab.io.records import claimed
+from retlab.io.storage import Location
 
 HOLD = """
 import sys
-from retlab.records import claimed
-from retlab.storage import Location
+from retlab.io.records import claimed
+from retlab.io.storage import Location
 with claimed(Location.of(sys.argv[1]), "run", {}):
     print(flush=True)
     input()

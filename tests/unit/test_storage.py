@@ -1,11 +1,11 @@
 import pytest
 
-from retlab import workspace
+from retlab.cluster.shared_storage import is_network_mount
 from retlab.config.loading import load_recipe
 from retlab.errors import StorageError, UserError
-from retlab.records import claim, existing_record
-from retlab.runtime.shared_storage import is_network_mount
-from retlab.storage import Location
+from retlab.io import workspace
+from retlab.io.records import claim, existing_record
+from retlab.io.storage import Location
 from support import free_port
 
 
@@ -63,7 +63,7 @@ def test_a_dead_store_is_named_and_not_taken_for_a_missing_or_damaged_file(monke
     keys = {"AWS_ACCESS_KEY_ID": "me", "AWS_SECRET_ACCESS_KEY": "hunter2"}
     for name, value in (keys | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{free_port()}"}).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("retlab.storage.S3_ATTEMPTS", 1)
+    monkeypatch.setattr("retlab.io.storage.S3_ATTEMPTS", 1)
     file = Location.of("s3://dead-store/photo.jpg")
     for use in (file.is_file, file.open, file.read_table, file.names, file.remove, lambda: file.write_bytes(b"x")):
         with pytest.raises(StorageError, match="the object store doesn't answer") as failure:

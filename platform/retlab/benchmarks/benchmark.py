@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from retlab import workspace
 from retlab.benchmarks import kernels, release, training, waiting
 from retlab.benchmarks.data import StreamStages, embed_row, prepare_row
 from retlab.benchmarks.gpu import benchmark_gpu
@@ -16,10 +15,11 @@ from retlab.benchmarks.inputs import prepared
 from retlab.benchmarks.race import race_lightly_train
 from retlab.benchmarks.rows import has_bfloat16, own_device
 from retlab.benchmarks.scale import benchmark_scale
+from retlab.cluster.local_ray import local_capacity
 from retlab.config.loading import Overrides
 from retlab.errors import UserError
-from retlab.runtime.local_ray import local_capacity
-from retlab.storage import PathLike
+from retlab.io import workspace
+from retlab.io.storage import PathLike
 
 # A GPU needs larger batches, and more images, to be busy.
 BATCH_SIZES, VIT_B_BATCH_SIZES = {"cpu": 32, "cuda": 256}, {"cpu": 16, "cuda": 64}

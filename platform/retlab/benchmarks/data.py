@@ -16,6 +16,8 @@ from retlab.benchmarks.baselines import kornia_augmentation, kornia_token_scores
 from retlab.benchmarks.commands import run_command
 from retlab.benchmarks.inputs import camera_files, stored_files
 from retlab.benchmarks.rows import Speedup, has_bfloat16, in_turns, own_device, seconds_of, threads
+from retlab.cluster.local_ray import environment, local_capacity
+from retlab.cluster.resources import DATA_TASKS_PER_GPU
 from retlab.commands.embed import embed
 from retlab.config.settings import PrepareSettings, PretrainSettings
 from retlab.data.corpus import Corpus
@@ -25,11 +27,9 @@ from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.frequency.scores import token_scores, top_tokens
+from retlab.io.storage import Location
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.pretraining.stream import ViewStages
-from retlab.runtime.local_ray import environment, local_capacity
-from retlab.runtime.resources import DATA_TASKS_PER_GPU
-from retlab.storage import Location
 
 BATCH, CPU = 32, torch.device("cpu")
 PREPARED_FILES, PLAIN_FILES = 4000, 100

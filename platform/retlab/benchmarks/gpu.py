@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from retlab.benchmarks.rows import Speedup, in_turns
+from retlab.cluster.devices import cuda_fault, is_rehearsal, open_device
 from retlab.config.loading import Overrides, load_recipe, resolve
 from retlab.config.settings import PretrainSettings
 from retlab.encoders.precision import choose_dtype
@@ -16,7 +17,6 @@ from retlab.pretraining.reference import plain_step
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.start import starting_encoder
 from retlab.pretraining.timing import seconds_per_step
-from retlab.runtime.devices import cuda_fault, is_rehearsal, open_device
 
 BATCH = 64  # `base` then fits in 16 GiB in float32
 

@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
 from retlab.config.settings import PrepareSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import find_photographs
 from retlab.data.synthetic import cached_synthetic_photographs, synthetic_eye
 from retlab.errors import UserError
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
+from retlab.io import workspace
+from retlab.io.storage import Location
 from retlab.workflows.datasets import open_data
 
 CAMERA_SIZE, CAMERA_EYES = (4288, 2848), 32

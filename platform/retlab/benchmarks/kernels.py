@@ -11,9 +11,9 @@ from sklearn.metrics import roc_auc_score
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from retlab.benchmarks.rows import Speedup, in_turns, own_device, seconds_of, threads
+from retlab.cluster.local_ray import local_capacity
 from retlab.pretraining.critic import Critic
 from retlab.pretraining.reference import plain_scores
-from retlab.runtime.local_ray import local_capacity
 from retlab.stats.bootstrap import bootstrap
 from retlab.stats.metrics import Weights, ranking
 

@@ -19,18 +19,18 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from retlab.benchmarks.commands import run_command, run_python
+from retlab.cluster.connection import Cluster
+from retlab.cluster.local_ray import environment
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.selection import select_for_pretraining
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.reports.terminal import aligned
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.local_ray import environment
 from retlab.stats.bootstrap import Estimate, bootstrap
 from retlab.stats.metrics import Weights, ranking
-from retlab.storage import Location
 from retlab.workflows.features import features_of
 
 START, TEACHER, BATCH = "dinov2-small", "dinov2-base", 16

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from retlab import workspace
 from retlab.benchmarks.commands import OWN_SOURCE, run_command, run_python
 from retlab.benchmarks.rows import Speedup, in_turns
 from retlab.benchmarks.scale import PAPER_ROWS, planted_copies
@@ -21,6 +20,7 @@ from retlab.commands.embed import embed
 from retlab.data.dataset import Dataset
 from retlab.data.synthetic import cached_synthetic_photographs
 from retlab.errors import UserError
+from retlab.io import workspace
 
 RELEASE = "f53be84"
 SMALL_JOB, SMALL_SIDE = 150, 128

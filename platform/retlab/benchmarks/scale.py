@@ -12,12 +12,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from retlab import workspace
 from retlab.benchmarks.commands import Cost, run_command
 from retlab.data.copies import SIGNATURE_LENGTH, Signatures, copy_pairs
 from retlab.data.read_plan import Indices, ReadPlan
 from retlab.data.shards import ROWS_PER_GROUP
 from retlab.data.synthetic import cached_synthetic_photographs
+from retlab.io import workspace
 from retlab.reports.terminal import aligned, say
 
 SIZES = (500, 5_000, 50_000)  # the first gives each job's start-up

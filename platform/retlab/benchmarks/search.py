@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from retlab.benchmarks.rows import seconds_of
+from retlab.cluster.connection import Cluster
 from retlab.commands.tune import tune
 from retlab.config.loading import Overrides, parse_overrides
 from retlab.config.search import Range
 from retlab.errors import UserError
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.tune import run_on_defaults
+from retlab.io.storage import Location
+from retlab.pipeline.tune import run_on_defaults
 from retlab.search.dice import search_metrics
 from retlab.search.space import load_space
-from retlab.storage import Location
 from retlab.workflows.datasets import open_data
 from retlab.workflows.filter_search import FilterSearch
 

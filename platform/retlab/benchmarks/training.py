@@ -17,17 +17,17 @@ from retlab.benchmarks.baselines import transformers_mae
 from retlab.benchmarks.commands import Cost, run_command
 from retlab.benchmarks.inputs import stored_files
 from retlab.benchmarks.rows import Speedup, own_device, seconds_of, threads
+from retlab.cluster.connection import Cluster
+from retlab.cluster.resources import WorkerPlan, plan_training
 from retlab.config.loading import Overrides, load_recipe, resolve, to_yaml
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
 from retlab.encoders.precision import choose_dtype
+from retlab.io.storage import PathLike
 from retlab.pretraining.monitor import WARM_UP_STEPS
 from retlab.pretraining.reference import plain_step
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.start import starting_encoder
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.resources import WorkerPlan, plan_training
-from retlab.storage import PathLike
 
 PLAIN_MAE = {"loss.hmi_weight": 0, "loss.aux_weight": 0}
 PEAK_SIDES = {"cpu": 1536, "cuda": 8192}

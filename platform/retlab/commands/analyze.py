@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from retlab import tracking, workspace
+from retlab import tracking
 from retlab.analysis import sparsity
 from retlab.analysis.attention import attention_colours
 from retlab.analysis.encoder_analysis import EncoderAnalysis, Row, patient_groups
 from retlab.analysis.tracing import Tracer
+from retlab.cluster.actors import map_rows
+from retlab.cluster.connection import Cluster
 from retlab.config.evaluation import AnalyzeSettings, EvaluateSettings, OverlapSettings
 from retlab.config.loading import Overrides, resolve, to_yaml
 from retlab.data.corpus import Corpus
@@ -29,15 +31,14 @@ from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings
 from retlab.evaluation.overlap import leave_out_seen, scored_identity
 from retlab.evaluation.plan import Plan, distinct_names, make_plan
-from retlab.records import Record, existing_record, fingerprint, flatten
+from retlab.io import workspace
+from retlab.io.records import Record, existing_record, fingerprint, flatten
+from retlab.io.storage import PathLike
 from retlab.reports.analysis_figures import attention_picture
 from retlab.reports.analysis_report import AnalysisResults, analysis_report, answers
 from retlab.reports.spreadsheet import without_nan, write_csv, write_rows
 from retlab.reports.terminal import warn
-from retlab.runtime.actors import map_rows
-from retlab.runtime.cluster import Cluster
 from retlab.stats.significance import draws_warning
-from retlab.storage import PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.features import EncoderLike, as_encoder
 from retlab.workflows.jobs import Job, Summary, run_job

@@ -9,23 +9,23 @@ from typing import Any
 import psutil
 import torch
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
+from retlab.cluster.resources import LEAST_DATA_TASKS_PER_GPU, plan_training
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.loading import Overrides, default_recipe, load_recipe
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.selection import select_for_pretraining
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
+from retlab.io import workspace
+from retlab.io.storage import Location, PathLike
 from retlab.pretraining.length import run_length
 from retlab.pretraining.memory import GIB, fitting_accumulation, weigh
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.start import starting_encoder
 from retlab.reports.terminal import say
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.resources import LEAST_DATA_TASKS_PER_GPU, plan_training
-from retlab.runtime.shared_storage import require_shared
-from retlab.storage import Location, PathLike
 from retlab.workflows import checks
 from retlab.workflows.checks import Check, Doubtful
 from retlab.workflows.datasets import open_data

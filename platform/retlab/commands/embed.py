@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
 from retlab.config.evaluation import EmbedSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.data.corpus import Corpus
 from retlab.errors import RetlabError, StorageError, UserError
-from retlab.records import fingerprint, refined, refuse_newer, unrefined
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location, PathLike
+from retlab.io import workspace
+from retlab.io.records import fingerprint, refined, refuse_newer, unrefined
+from retlab.io.storage import Location, PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.features import EncoderLike, as_encoder, feature_column, features_of
 

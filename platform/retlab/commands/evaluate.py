@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.evaluation import EvaluateSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.errors import UserError
@@ -15,11 +16,10 @@ from retlab.evaluation.overlap import leave_out_seen
 from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols import PROBE, find_protocols
 from retlab.evaluation.segmentation.plan import plan_segmentation
-from retlab.records import existing_record
+from retlab.io import workspace
+from retlab.io.records import existing_record
+from retlab.io.storage import PathLike
 from retlab.reports.evaluation_summary import terminal_table
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
-from retlab.storage import PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.earlier_jobs import refuse_other_classes
 from retlab.workflows.evaluation import run_evaluation

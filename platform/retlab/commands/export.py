@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from retlab import workspace
 from retlab.data.stored_provenance import provenance_of_model
 from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
@@ -18,15 +17,16 @@ from retlab.encoders.loading import load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.weights import read_tensors
 from retlab.errors import UserError
+from retlab.io import workspace
+from retlab.io.records import read_record
+from retlab.io.storage import Location, PathLike
 from retlab.models.export_notes import WITH_ONNX, WITH_TIMM, describe, describe_segmenter
 from retlab.models.input_script import script_for_features, script_for_masks
 from retlab.models.model import Model, is_model, load_model, model_folder, models_in
 from retlab.models.onnx_export import write_onnx, write_segmenter_onnx
 from retlab.models.segmenter import is_segmenter, load_segmenter
 from retlab.models.timm_export import fit_for_timm, write_timm
-from retlab.records import read_record
 from retlab.reports.encoder_card import CARD, export_card
-from retlab.storage import Location, PathLike
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retlab import workspace
+from retlab.clinical.cohorts import labels_in
+from retlab.cluster.connection import Cluster
 from retlab.config.fit import FitSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.data.dataset import Dataset
@@ -16,10 +17,9 @@ from retlab.errors import UserError, some_of
 from retlab.evaluation.overlap import Overlap, provenances_of, scored_identity
 from retlab.evaluation.plan import distinct_names
 from retlab.evaluation.task_rules import find_task
-from retlab.records import existing_record
-from retlab.runtime.cluster import Cluster
-from retlab.storage import PathLike
-from retlab.study.cohorts import labels_in
+from retlab.io import workspace
+from retlab.io.records import existing_record
+from retlab.io.storage import PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.earlier_jobs import refuse_other_classes
 from retlab.workflows.features import EncoderLike

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.loading import Overrides, resolve, to_yaml
 from retlab.data.lesions import SHEET, contact_sheet
 from retlab.data.provenance import Provenance, record_training
 from retlab.data.selection import Selection, select_for_pretraining
 from retlab.errors import UserError
-from retlab.records import existing_record, fingerprint
+from retlab.io import workspace
+from retlab.io.records import existing_record, fingerprint
+from retlab.io.storage import PathLike
 from retlab.reports.terminal import say
-from retlab.runtime.cluster import Cluster
-from retlab.storage import PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.jobs import Job, Summary, run_job
 from retlab.workflows.lesion_network import recent_loss, train_lesion_network

@@ -13,26 +13,26 @@ import numpy as np
 import torch
 from PIL import Image
 
-from retlab import workspace
+from retlab.cluster.actors import device_without_ray, map_rows
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.evaluation import PredictSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError, some_of
+from retlab.io import workspace
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location, PathLike
 from retlab.models.heatmaps import heat_maps
 from retlab.models.model import Model, is_model, load_model, model_folder, model_label
 from retlab.models.photographs import Asked, photographs_in
 from retlab.models.predictions import columns_of, predict_batch, quality_columns
 from retlab.models.segmenter import is_segmenter
-from retlab.records import fingerprint
 from retlab.reports.spreadsheet import write_csv
 from retlab.reports.terminal import warn
-from retlab.runtime.actors import device_without_ray, map_rows
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
 from retlab.stats.bootstrap import Floats
-from retlab.storage import Location, PathLike
 from retlab.workflows.mask_prediction import MasksResult, predict_masks
 
 Row = dict[str, Any]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
 from retlab.config.loading import Overrides, resolve
 from retlab.config.settings import PrepareSettings
 from retlab.data.inventory import take_inventory
@@ -16,8 +16,8 @@ from retlab.data.labels.tables import Grid, grid_of_frame, tidy
 from retlab.data.mask_reading import MaskOptions
 from retlab.data.problems import MEANINGS
 from retlab.errors import UserError
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location, PathLike
+from retlab.io import workspace
+from retlab.io.storage import Location, PathLike
 from retlab.workflows.datasets import prepare_inventory
 
 if TYPE_CHECKING:

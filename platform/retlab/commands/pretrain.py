@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retlab import tracking, workspace
+from retlab import tracking
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.loading import Overrides, as_earlier_releases_read, default_recipe, load_recipe, parse_overrides
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
@@ -15,11 +17,10 @@ from retlab.data.selection import HeldOut, Selection, select_for_pretraining, se
 from retlab.data.synthetic import cached_synthetic_photographs
 from retlab.encoders.names import is_name, split_options
 from retlab.errors import UserError
-from retlab.records import existing_record, fingerprint, flatten, read_record
+from retlab.io import workspace
+from retlab.io.records import existing_record, fingerprint, flatten, read_record
+from retlab.io.storage import Location, PathLike
 from retlab.reports.terminal import say
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
-from retlab.storage import Location, PathLike
 from retlab.workflows.datasets import open_data, run_inputs
 from retlab.workflows.jobs import Job, Summary, run_job
 

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
 from retlab.commands.replicate_study import planned_runs, prepared, run_study
 from retlab.commands.replicate_tables import CORPUS, fill_tables
 from retlab.config.loading import Overrides
 from retlab.config.replication import ReplicateSettings
 from retlab.errors import UserError
+from retlab.io import workspace
+from retlab.io.storage import PathLike
 from retlab.replication.arms import ARMS
 from retlab.replication.gains import Row, goal_reached
 from retlab.replication.published import DATA_SETS, ENCODERS
 from retlab.replication.study_data import STUDY_SETS
 from retlab.reports.replication_report import replication_report, replication_text
 from retlab.reports.spreadsheet import without_nan, write_rows
-from retlab.runtime.cluster import Cluster
-from retlab.storage import PathLike
 from retlab.workflows.jobs import Job, Summary, run_job
 
 PARTS = ("data", "study", "tables")

@@ -9,6 +9,7 @@ import numpy as np
 
 from retlab.analysis.encoder_analysis import patient_groups
 from retlab.analysis.tracing import DEPTHS, SOURCES
+from retlab.cluster.connection import Cluster
 from retlab.commands.analyze import analyze
 from retlab.commands.evaluate import evaluate
 from retlab.commands.pretrain import pretrain
@@ -21,14 +22,13 @@ from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.replication.arms import ARMS, START
 from retlab.replication.claims import ANALYSED, analysis_claims, probe_claims
 from retlab.replication.gains import Aurocs, Gains, Row, aurocs
 from retlab.replication.study_data import STUDY_SETS
 from retlab.reports.spreadsheet import read_csv
 from retlab.reports.terminal import say
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
 from retlab.workflows.datasets import prepare_inventory
 
 # The study draws its own intervals from the predictions, so each evaluation's can be rough.

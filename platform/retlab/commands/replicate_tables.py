@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from retlab.cluster.actors import device_without_ray
+from retlab.cluster.connection import Cluster
+from retlab.cluster.devices import open_device
 from retlab.commands.analyze import analyze
 from retlab.commands.evaluate import evaluate
 from retlab.commands.replicate_study import prepared, pretrained
@@ -12,16 +15,13 @@ from retlab.config.settings import PrepareSettings
 from retlab.encoders.loading import load_encoder
 from retlab.evaluation.protocols import BUILT_IN
 from retlab.evaluation.task_rules import find_task
-from retlab.records import fingerprint
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location, PathLike
 from retlab.replication.arms import PAPER_ARMS
 from retlab.replication.overhead import MODEL, measure_overhead
 from retlab.replication.published import DATA_SETS, ENCODERS, OVERHEAD, Measurement, Row, measurements_of, side_by_side
 from retlab.reports.spreadsheet import read_csv
 from retlab.reports.terminal import say
-from retlab.runtime.actors import device_without_ray
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.devices import open_device
-from retlab.storage import Location, PathLike
 
 CORPUS, AUXILIARY = "pretraining", "ret-clip"
 EXTERNAL, EXTERNAL_SOURCE = "aptos", "idrid"  # the first is only tested, with the second's heads

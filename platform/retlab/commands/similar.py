@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from retlab import workspace
+from retlab.cluster.actors import FASTER_THAN_AN_ACTOR, device_without_ray, map_rows
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.evaluation import SimilarSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.config.settings import PrepareSettings
@@ -29,13 +31,11 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
 from retlab.evaluation.neighbours import Neighbours
-from retlab.records import existing_record, fingerprint, read_record
+from retlab.io import workspace
+from retlab.io.records import existing_record, fingerprint, read_record
+from retlab.io.storage import FILE_FAULTS, Location, PathLike
 from retlab.reports.similar_report import ON_THE_PAGE, labels_of, similar_report, thumbnail
 from retlab.reports.spreadsheet import write_rows
-from retlab.runtime.actors import FASTER_THAN_AN_ACTOR, device_without_ray, map_rows
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
-from retlab.storage import FILE_FAULTS, Location, PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.features import EncoderLike, as_encoder, features_of
 from retlab.workflows.jobs import Job, Summary, run_job

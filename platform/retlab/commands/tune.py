@@ -11,20 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from retlab import tracking, workspace
+from retlab import tracking
+from retlab.cluster.connection import Cluster
+from retlab.cluster.reservations import wait_for
+from retlab.cluster.resources import plan_trials
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.loading import Overrides, changes_from_defaults, nested, parse_overrides
 from retlab.data.dataset import Dataset
 from retlab.errors import RetlabError, UserError
-from retlab.records import existing_record, flatten, read_record
+from retlab.io import workspace
+from retlab.io.records import existing_record, flatten, read_record
+from retlab.io.storage import Location, PathLike
 from retlab.reports.spreadsheet import write_csv, write_rows
 from retlab.reports.terminal import progress_bar, say
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.reservations import wait_for
-from retlab.runtime.resources import plan_trials
-from retlab.runtime.shared_storage import require_shared
 from retlab.search.journal import Journal, Trial
 from retlab.search.space import Space, as_earlier_releases_loaded, load_space
-from retlab.storage import Location, PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.jobs import Job, Summary, run_job
 
@@ -61,7 +62,7 @@ class TuneResult:
 
     def result_grid(self) -> ResultGrid:
         """The trials as Ray Tune gives them. This reads Tune's pickles, so use it only on a search that you trust."""
-        from retlab.runtime.tune import result_grid
+        from retlab.pipeline.tune import result_grid
 
         return result_grid(Location.of(self.out) / "ray-tune", self.metric)
 
@@ -159,7 +160,7 @@ def _search(
     holds_out: bool,
     job: Job,
 ) -> Summary:
-    from retlab.runtime.tune import run_trials
+    from retlab.pipeline.tune import run_trials
     from retlab.search.ranking import rank
     from retlab.workflows.search_progress import SearchProgress
 

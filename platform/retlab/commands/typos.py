@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from retlab import workspace
 from retlab.config import evaluation, fit, lesion_network, settings
 from retlab.config.loading import Overrides, load_recipe, resolve
 from retlab.encoders.names import is_name, is_own_code, no_such_encoder, split_options
 from retlab.errors import UserError
+from retlab.io import workspace
 
 Given = Sequence[str] | str | None
 SETTINGS: dict[str, type[settings.Section]] = {

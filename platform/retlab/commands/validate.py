@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from retlab import workspace
+from retlab.clinical.assessment import assess, subgroup_warnings
+from retlab.clinical.cohorts import labels_in
+from retlab.clinical.findings import Findings
+from retlab.cluster.connection import Cluster
 from retlab.config.fit import ValidateSettings
 from retlab.config.loading import Overrides, resolve
 from retlab.config.settings import PrepareSettings
@@ -19,13 +22,10 @@ from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, provenance_warnings
 from retlab.evaluation.overlap import Overlap, scored_identity
 from retlab.evaluation.plan import distinct_names
+from retlab.io import workspace
+from retlab.io.records import existing_record, read_record
+from retlab.io.storage import PathLike
 from retlab.models.model import load_model, model_folder, model_identity
-from retlab.records import existing_record, read_record
-from retlab.runtime.cluster import Cluster
-from retlab.storage import PathLike
-from retlab.study.assessment import assess, subgroup_warnings
-from retlab.study.cohorts import labels_in
-from retlab.study.findings import Findings
 from retlab.workflows.datasets import open_data
 from retlab.workflows.earlier_jobs import refuse_newer_model
 from retlab.workflows.jobs import Job, Summary, run_job

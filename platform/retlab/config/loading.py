@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from retlab import workspace
 from retlab.config.settings import PretrainSettings, Section
 from retlab.errors import UserError
-from retlab.records import flatten
-from retlab.storage import Location, PathLike
+from retlab.io import workspace
+from retlab.io.records import flatten
+from retlab.io.storage import Location, PathLike
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 Overrides = Mapping[str, Any] | Iterable[str] | None

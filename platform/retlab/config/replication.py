@@ -10,7 +10,7 @@ from pydantic import Field
 from retlab.config.evaluation import EvaluateSettings
 from retlab.config.loading import Overrides, parse_overrides, resolve
 from retlab.config.settings import Section, Seed, Several
-from retlab.records import flatten
+from retlab.io.records import flatten
 
 
 class StudySettings(Section):

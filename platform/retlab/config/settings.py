@@ -23,9 +23,9 @@ from pydantic import (
     model_validator,
 )
 
-from retlab import workspace
+from retlab.io import workspace
+from retlab.io.records import fingerprint
 from retlab.plugins import load_plugin, loaded
-from retlab.records import fingerprint
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 OpenFraction = Annotated[float, Field(gt=0, lt=1)]

@@ -17,7 +17,7 @@ from retlab.data.mask_classes import DISC, FIELD, KNOWN, SECOND_OBSERVER, UNNAME
 from retlab.data.photographs import decode_stored
 from retlab.data.read_plan import Indices
 from retlab.data.shards import ROWS_PER_GROUP, read_rows, shard_file
-from retlab.records import fingerprint
+from retlab.io.records import fingerprint
 
 ALWAYS_IN_VIEW = (VESSELS, SECOND_OBSERVER, DISC)  # an empty mask of these only holds a place
 Mask = NDArray[np.bool_]

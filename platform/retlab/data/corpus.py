@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from retlab.data.dataset import Dataset
 from retlab.data.read_plan import Indices
 from retlab.data.shards import MAX_ROWS_PER_SHARD, ROWS_PER_GROUP, read_rows, shard_file
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 
 @dataclass(frozen=True)

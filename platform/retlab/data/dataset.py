@@ -12,8 +12,8 @@ from retlab.data.read_plan import Indices
 from retlab.data.shards import for_each_shard, shard_file
 from retlab.data.tasks import Task
 from retlab.errors import UserError
-from retlab.records import Record, fingerprint, read_record, refined
-from retlab.storage import Location
+from retlab.io.records import Record, fingerprint, read_record, refined
+from retlab.io.storage import Location
 
 MANIFEST = "manifest.parquet"
 

@@ -23,8 +23,8 @@ from retlab.data.packed import is_archive, packed_photographs
 from retlab.data.photographs import find_photographs, is_hidden, may_be_dicom, read_photograph
 from retlab.data.problems import Problem
 from retlab.errors import UserError
-from retlab.records import RECORD, fingerprint
-from retlab.storage import FileEntry, Location
+from retlab.io.records import RECORD, fingerprint
+from retlab.io.storage import FileEntry, Location
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from retlab.data.mask_pixels import (
 )
 from retlab.data.mask_survey import FEW_COLOURS, MaskSurvey
 from retlab.errors import UserError, some_of
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 ONE = (1, 1, 1, 255)  # with white and black, the usual ways to write "marked", which one set may mix
 VOTES = re.compile(r"vote|soft.?map|probabilit|confidence|agreement", re.IGNORECASE)

@@ -15,7 +15,7 @@ from retlab.data.decoding import Photograph, Unreadable
 from retlab.data.field_of_view import field_mask
 from retlab.data.mask_pixels import Labels
 from retlab.errors import UserError
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 UPRIGHT, STORED = "upright", "stored"
 SHAPE_TOLERANCE = 0.02

@@ -20,7 +20,7 @@ from retlab.data.mask_pixels import BLACK, colour_pixels, label_pixels, palette_
 from retlab.data.mask_survey import MaskSurvey, survey_mask
 from retlab.data.photographs import read_photograph
 from retlab.errors import UserError, some_of
-from retlab.storage import FILE_FAULTS, Location
+from retlab.io.storage import FILE_FAULTS, Location
 
 LOSSY_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif")
 Legends = dict[str, dict[Location, Legend]]  # by photograph, and then by mask

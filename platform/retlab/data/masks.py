@@ -18,7 +18,7 @@ from retlab.data.mask_survey import FEW_COLOURS
 from retlab.data.photographs import read_photograph
 from retlab.data.problems import Problem
 from retlab.errors import UserError, some_of
-from retlab.storage import FileEntry, Location
+from retlab.io.storage import FileEntry, Location
 
 LAST_WORD = re.compile(r"(.+?)[-_. ]+([^-_. ]+)")
 PHOTOGRAPH_SUFFIX = re.compile(r"[-_. ](training|train|test|image|img|original)$")  # DRIVE's 21_training, 21_manual1

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from retlab.data.photographs import SUFFIXES, is_hidden
 from retlab.errors import RetlabError
-from retlab.storage import FileEntry, Location
+from retlab.io.storage import FileEntry, Location
 
 ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz|zst)|7z|rar)(\.0*1)?$", re.IGNORECASE)
 ARRAY_FILE = re.compile(r"\.(arrow|tfrecords?|h5|hdf5)(-\d+-of-\d+)?$", re.IGNORECASE)

@@ -15,7 +15,7 @@ from retlab.data.dataset import Dataset
 from retlab.data.dicom import ISSUER, pseudonym_key, pseudonym_of
 from retlab.data.labels.patients import spelling_of
 from retlab.data.read_plan import Indices
-from retlab.records import fingerprint
+from retlab.io.records import fingerprint
 
 DICOM_PSEUDONYM = "dicom-"
 

@@ -13,7 +13,7 @@ from PIL import Image
 from retlab.data.decoding import Photograph, Unreadable, decode_image, reduced_size, to_rgb
 from retlab.data.dicom import read_dicom
 from retlab.errors import UserError
-from retlab.storage import FileEntry, Location, PathLike
+from retlab.io.storage import FileEntry, Location, PathLike
 
 ImageLike = PathLike | Image.Image | NDArray[np.uint8]
 

@@ -18,12 +18,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from retlab import workspace
 from retlab.data.copies import as_signatures, copy_pairs
 from retlab.data.dataset import Dataset
 from retlab.data.people import codes_of_copies, patient_codes, users_key
-from retlab.records import fingerprint, refuse_newer
-from retlab.storage import Location
+from retlab.io import workspace
+from retlab.io.records import fingerprint, refuse_newer
+from retlab.io.storage import Location
 
 FORMAT_VERSION = 1
 PROVENANCE = "provenance.parquet"

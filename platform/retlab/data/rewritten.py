@@ -12,8 +12,8 @@ from datetime import datetime
 
 from retlab.data.dataset import Dataset
 from retlab.data.inventory import Inventory
-from retlab.records import fingerprint
-from retlab.storage import Location
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location
 
 CLOCK_TICK = 1  # second, by which a file's time may lag the record's
 

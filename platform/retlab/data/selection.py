@@ -13,7 +13,7 @@ from retlab.data.dataset import Dataset
 from retlab.data.people import codes_of_copies, copies_across, people_across
 from retlab.data.provenance import TRAINED_ON, Provenance, describe_photographs
 from retlab.data.read_plan import Indices
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 SUBSET_STREAM = 2**31  # no epoch has this number, so a subset owes nothing to an epoch's order
 HeldOut = tuple[Dataset, Indices]  # some rows of a dataset

@@ -24,8 +24,8 @@ from retlab.data.mask_reading import Legends, PhotographMasks
 from retlab.data.masks import is_mask
 from retlab.data.photographs import encode_jpeg, read_photograph
 from retlab.data.problems import Problem
-from retlab.records import fingerprint
-from retlab.storage import FILE_FAULTS, Location
+from retlab.io.records import fingerprint
+from retlab.io.storage import FILE_FAULTS, Location
 
 ROWS_PER_GROUP = 8  # a row group is the least that can be fetched
 MAX_ROWS_PER_SHARD = 256

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from retlab.data.dataset import Dataset
 from retlab.data.provenance import PROVENANCE, TRAINED_ON, Provenance, describe_photographs
-from retlab.records import fingerprint, read_record
-from retlab.storage import Location
+from retlab.io.records import fingerprint, read_record
+from retlab.io.storage import Location
 
 DEVELOPED_ON = "developed_on.json"  # an earlier release's hashes of the photographs behind a model of `fit`
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
-from retlab.leases import sole_writer
-from retlab.storage import Location
+from retlab.io.leases import sole_writer
+from retlab.io.storage import Location
 
 FIELD_RADIUS = 0.47  # lengths are shares of the image's side
 OVERSAMPLING, SUBTLE_SCALE = 2, 0.35

@@ -12,7 +12,7 @@ import torch
 
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.errors import UserError
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 CONFIG, PREPROCESSOR = "config.json", "preprocessor_config.json"
 # Of the published ViTs, from tiny to gigantic. Up to ViT-L, a head is 64 wide.

@@ -16,7 +16,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.text_towers import TunableText
 from retlab.errors import UserError, import_extra, some_of
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 FITS: dict[str, Any] = {"shortest": "crop", "longest": "pad", "squash": "stretch"}
 PREPROCESS_KEYS = ("mean", "std", "interpolation", "resize_mode")

@@ -30,8 +30,8 @@ from retlab.encoders.precision import autocast
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import ReadOut
 from retlab.errors import UserError
-from retlab.records import refined
-from retlab.storage import Location
+from retlab.io.records import refined
+from retlab.io.storage import Location
 
 if TYPE_CHECKING:
     from retlab.data.augment import Augmentation

@@ -18,7 +18,7 @@ from retlab.encoders.encoder import Encoder, TextSide
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.weights import Tensors, load_strictly, required
 from retlab.errors import UserError, import_extra
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 TOKENIZER = "emilyalsentzer/Bio_ClinicalBERT"
 MAX_TOKENS = 77

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from retlab import workspace
 from retlab.config.features import EncoderOptions, Pooling, Readout
 from retlab.config.loading import resolve
 from retlab.data.stored_provenance import provenance_of_encoder
@@ -25,9 +24,10 @@ from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.published import load_published
 from retlab.encoders.timm_models import CONFIG, from_folder, from_timm
 from retlab.errors import UserError, first_line
+from retlab.io import workspace
+from retlab.io.records import fingerprint, read_record
+from retlab.io.storage import Location, PathLike
 from retlab.plugins import load_plugin
-from retlab.records import fingerprint, read_record
-from retlab.storage import Location, PathLike
 
 RUN_DEPTH = 2  # a run is this far above its `encoder/lesions`
 

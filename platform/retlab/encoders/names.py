@@ -11,8 +11,8 @@ from retlab.config.features import EncoderOptions
 from retlab.config.loading import resolve
 from retlab.encoders.catalogue import CATALOGUE
 from retlab.errors import UserError
+from retlab.io.storage import PathLike
 from retlab.plugins import is_plugin
-from retlab.storage import PathLike
 
 OWN_OPTIONS = re.compile(r"(.+?)((?:, ?\w+=[^,/]+)+)")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from retlab.data.provenance import Provenance
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.timm_models import from_tensors
 from retlab.encoders.weights import Tensors, download, load_strictly, read_tensors, required, without
 from retlab.errors import UserError
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 
 def load_published(

@@ -13,7 +13,7 @@ from retlab.encoders.conversion import from_transformers, renamed
 from retlab.encoders.text_towers import TunableText
 from retlab.encoders.weights import Tensors, load_strictly, required, under
 from retlab.errors import UserError, import_extra
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 TOKENIZER, HEAD_WIDTH, END = "tokenizer.json", 64, 1  # it was trained with the end token as its padding
 IMAGE_NAMES = {

@@ -15,7 +15,6 @@ from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
-from retlab import workspace
 from retlab.encoders.beside_weights import Configuration
 from retlab.encoders.conversion import unprefixed
 from retlab.encoders.encoder import Encoder
@@ -27,7 +26,8 @@ from retlab.encoders.readout import READINGS, ReadOut
 from retlab.encoders.view_files import load_views, save_views
 from retlab.encoders.weights import Tensors, load_strictly, read_tensors, without
 from retlab.errors import UserError, some_of
-from retlab.storage import Location
+from retlab.io import workspace
+from retlab.io.storage import Location
 
 CONFIG, WEIGHTS, LESIONS = "config.json", "model.safetensors", "lesions"
 CROP_MODES: dict[str, Any] = {"center": "crop", "squash": "stretch", "border": "pad"}

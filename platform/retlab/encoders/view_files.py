@@ -10,7 +10,7 @@ from safetensors.torch import save
 from retlab.encoders.joined import POOLED, TEXTURED, JoinedNetwork, Parts
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.weights import Tensors, read_tensors
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 MIXING, TEXTURES, START = "mixing/mixing.safetensors", "textures/bases.safetensors", "start/vit.safetensors"
 

@@ -18,7 +18,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from retlab.errors import RetlabError, UserError, first_line, some_of
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 Tensors = dict[str, Tensor]
 USUAL_FILES = ("model.safetensors", "pytorch_model.bin")

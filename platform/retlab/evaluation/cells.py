@@ -18,8 +18,8 @@ from retlab.evaluation.plan import Cell, Plan
 from retlab.evaluation.protocols import BUILT_IN, Protocol, find_protocols
 from retlab.evaluation.protocols.zero_shot import ZeroShot
 from retlab.evaluation.splits import Budget
+from retlab.io.records import fingerprint
 from retlab.plugins import loaded
-from retlab.records import fingerprint
 
 ANY_TASK = Task("any", "binary", (), classes=("healthy", "diseased"))
 

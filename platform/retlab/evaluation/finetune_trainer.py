@@ -31,8 +31,8 @@ from retlab.evaluation.classifier import Classifier
 from retlab.evaluation.finetune_loss import answer_weights, losses
 from retlab.evaluation.photographs import Features, Labelled, Photographs
 from retlab.evaluation.probe import Head, merit
+from retlab.io.storage import Location
 from retlab.stats.bootstrap import Floats
-from retlab.storage import Location
 
 CHECKPOINT = "checkpoint.safetensors"
 WARMUP, CLIP_NORM = 0.1, 1

@@ -20,7 +20,7 @@ from retlab.evaluation.photographs import Features, Photographs
 from retlab.evaluation.plan import Cohort
 from retlab.evaluation.probe import Head
 from retlab.evaluation.protocols import Protocol
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 RESULT = "result.safetensors"
 

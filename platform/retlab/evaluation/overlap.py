@@ -17,7 +17,7 @@ from retlab.errors import UserError
 from retlab.evaluation.plan import Cohort, Plan
 from retlab.evaluation.segmentation.plan import SegmentationPlan
 from retlab.evaluation.splits import Splits
-from retlab.records import Record, fingerprint
+from retlab.io.records import Record, fingerprint
 
 SAME_IDS = "If the sources number their patients apart, add --set separate_patient_ids=true."
 WITHOUT_LABELS = "To score those that it saw without labels all the same, add --set allow_pretraining_overlap=true."

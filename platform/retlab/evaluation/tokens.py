@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from retlab.data.read_plan import Indices
 from retlab.data.shards import for_each_shard
 from retlab.errors import RetlabError
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 
 @dataclass(frozen=True)

@@ -10,15 +10,15 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from retlab import workspace
 from retlab.config.evaluation import ZeroShotSettings
 from retlab.data.labels.layouts import LAYOUTS
 from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of
 from retlab.evaluation.photographs import Features
+from retlab.io import workspace
+from retlab.io.storage import Location
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many
-from retlab.storage import Location
 
 BUILT_IN = Path(__file__).parent / "prompts"
 DEFAULT_TEMPLATES = ["a retinal fundus photograph of {}", "retinal fundus photograph showing {}", "fundus image of {}"]

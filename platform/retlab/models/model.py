@@ -12,7 +12,6 @@ from PIL import Image
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from retlab import workspace
 from retlab.config.settings import PrepareSettings
 from retlab.data.photographs import decode_stored, encode_jpeg
 from retlab.data.shards import reduce_photograph
@@ -25,11 +24,12 @@ from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.weights import load_strictly, read_tensors
 from retlab.errors import UserError, first_line, some_of
 from retlab.evaluation.probe import Features, Head
+from retlab.io import workspace
+from retlab.io.records import fingerprint, refined, refuse_newer
+from retlab.io.storage import Location, PathLike
 from retlab.models.familiarity import Familiarity
-from retlab.records import fingerprint, refined, refuse_newer
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many, probabilities
-from retlab.storage import Location, PathLike
 
 FORMAT_VERSION = 1
 ABOUT, HEAD, ENCODER, TUNED = "model.json", "head.safetensors", "encoder", "tuned.safetensors"

@@ -12,9 +12,9 @@ from retlab.data.decoding import Unreadable
 from retlab.data.photographs import decode_stored, find_photographs
 from retlab.data.shards import printable, read_rows, shard_file
 from retlab.errors import UserError
+from retlab.io.records import read_record
+from retlab.io.storage import FILE_FAULTS, Location
 from retlab.models.model import Model
-from retlab.records import read_record
-from retlab.storage import FILE_FAULTS, Location
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,10 @@ import torch
 
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.models.model import Model, load_model
 from retlab.models.photographs import Asked
 from retlab.models.predictions import columns_of, predict_batch
-from retlab.storage import Location
 
 
 class PhotographModel:

@@ -22,10 +22,10 @@ from retlab.encoders.weights import load_strictly, read_tensors, write_with_note
 from retlab.errors import UserError
 from retlab.evaluation.mask_heads.canvas import Canvas
 from retlab.evaluation.mask_heads.networks import HEADS, Head, WindowedEncoder, enhanced
+from retlab.io.records import provenance, refuse_newer
+from retlab.io.storage import Location, PathLike
 from retlab.models.model import ABOUT, ENCODER, HEAD, PATTERN, PATTERN_TOLERANCE, _encoder, pattern_features
 from retlab.models.writing import _can_be_downloaded, describe_encoder
-from retlab.records import provenance, refuse_newer
-from retlab.storage import Location, PathLike
 
 SEGMENTER = "segmenter"
 FORMAT_VERSION = 100  # apart from a classifier's, so that a retlab that only knows those asks for an upgrade

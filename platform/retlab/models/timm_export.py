@@ -15,8 +15,8 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.timm_models import CONFIG, TimmEncoder
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.models.model import Model
-from retlab.storage import Location
 
 
 def fit_for_timm(encoder: Encoder, model: Model | None) -> TimmEncoder:

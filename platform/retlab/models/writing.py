@@ -21,10 +21,10 @@ from retlab.evaluation.photographs import Features
 from retlab.evaluation.plan import Cell, Plan
 from retlab.evaluation.probe import Head
 from retlab.evaluation.protocols import PROBE
+from retlab.io.records import fingerprint, provenance
+from retlab.io.storage import Location
 from retlab.models.familiarity import Familiarity
 from retlab.models.model import ABOUT, ENCODER, FORMAT_VERSION, HEAD, PATTERN, TUNED, pattern_features
-from retlab.records import fingerprint, provenance
-from retlab.storage import Location
 
 
 def model_folder(evaluation: Location, cell: Cell, fold: int) -> Location:

@@ -15,10 +15,10 @@ from safetensors.torch import save
 from retlab import distributed
 from retlab.encoders.weights import Tensors, under
 from retlab.errors import RetlabError, first_line, some_of
+from retlab.io.storage import Location
 from retlab.pretraining.events import Progress
 from retlab.pretraining.objectives.catalogue import BUILT_IN
 from retlab.pretraining.trainer import Trainer
-from retlab.storage import Location
 
 FILE_NAME = re.compile(r"step-(\d+)\.safetensors")
 # The built-in objectives' parts are stored under their bare names, such as `decoder.`, and users' under their term's.

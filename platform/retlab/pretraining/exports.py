@@ -11,7 +11,7 @@ from torch import nn
 
 from retlab.encoders.timm_models import CONFIG, TimmEncoder
 from retlab.encoders.weights import read_tensors
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 CANDIDATES = "candidates"
 CANDIDATE_FILE = re.compile(rf"(step-(\d+)[^/]*)/{CONFIG}")  # written last, so its folder is whole

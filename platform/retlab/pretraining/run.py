@@ -16,6 +16,7 @@ from retlab.data.corpus import Corpus
 from retlab.data.stored_provenance import provenance_of_run
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import TimmEncoder
+from retlab.io.storage import Location
 from retlab.pretraining.batches import Batches, Targets
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Saved, Started
@@ -26,7 +27,6 @@ from retlab.pretraining.preview import preview_of
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.stream import Columns
 from retlab.pretraining.trainer import Metrics, Trainer
-from retlab.storage import Location
 
 UNREAD_STEPS = {"cpu": 0, "cuda": 1, "mps": 0}  # a GPU has the next step queued before the host waits for the last
 

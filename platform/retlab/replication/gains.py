@@ -14,7 +14,7 @@ from retlab.analysis.encoder_analysis import Row, auroc_of
 from retlab.data.dataset import Dataset
 from retlab.evaluation.comparison import ALL_DATASETS, MACRO_AVERAGE
 from retlab.evaluation.scoring import number_units
-from retlab.records import fingerprint
+from retlab.io.records import fingerprint
 from retlab.replication.arms import START
 from retlab.stats.bootstrap import Estimate, mean_of, mean_of_repeats
 from retlab.stats.significance import ALPHA

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from retlab.clinical.cohorts import CROSS_VALIDATION, Answered, describing_columns
+from retlab.clinical.findings import Findings
 from retlab.evaluation.subgroups import SMALLEST_CELL, UNKNOWN, is_quantity, subgroups
-from retlab.study.cohorts import CROSS_VALIDATION, Answered, describing_columns
-from retlab.study.findings import Findings
 
 Line = tuple[str, str]  # a row's name, and its cell for one cohort
 FEW = f"fewer than {SMALLEST_CELL} patients"

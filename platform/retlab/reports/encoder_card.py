@@ -13,11 +13,11 @@ from typing import Any
 import timm
 import yaml
 
-from retlab import workspace
 from retlab.config.settings import PretrainSettings
 from retlab.encoders.catalogue import CATALOGUE
 from retlab.encoders.names import split_options
-from retlab.storage import Location
+from retlab.io import workspace
+from retlab.io.storage import Location
 
 CARD = "README.md"
 NOTICE = "**For research, not for diagnosis.** Other cameras and populations need their own test."

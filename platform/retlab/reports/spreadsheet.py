@@ -7,7 +7,7 @@ import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 FORMULA_STARTS = ("=", "+", "-", "@")
 

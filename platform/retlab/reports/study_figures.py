@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from retlab.clinical.assessment import Assessment, Breakdown, Figures
+from retlab.clinical.outcomes import Outcome
+from retlab.clinical.performance import DECISION_RISKS, Figure, net_benefit, risk_groups
 from retlab.reports.figures import Drawing, colour
 from retlab.reports.study_tables import roc_points
 from retlab.reports.study_text import number
-from retlab.study.assessment import Assessment, Breakdown, Figures
-from retlab.study.outcomes import Outcome
-from retlab.study.performance import DECISION_RISKS, Figure, net_benefit, risk_groups
 
 GUIDE: Any = {"color": "#999999", "linestyle": ":", "linewidth": 1}
 BOX: Any = {"boxstyle": "round,pad=0.5", "facecolor": "#eaf3fb", "edgecolor": colour(0)}

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from retlab.clinical.cohorts import EXTERNAL
+from retlab.clinical.findings import Findings
 from retlab.evaluation.subgroups import is_cluster
 from retlab.reports.study_text import on_whom, what_it_does
 from retlab.stats.metrics import is_one_of_many
-from retlab.study.cohorts import EXTERNAL
-from retlab.study.findings import Findings
 
 LEFT_TO_AUTHORS = (
     "1 to 4 (title, abstract, background, objectives), 5b and 6 (dates, setting, eligibility, treatment), 8 (how the "

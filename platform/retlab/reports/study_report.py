@@ -12,6 +12,11 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from retlab.clinical.assessment import Assessment, Breakdown
+from retlab.clinical.cohorts import Answered
+from retlab.clinical.findings import Findings
+from retlab.clinical.outcomes import Outcome
+from retlab.clinical.performance import Figure
 from retlab.data.corpus import Corpus
 from retlab.evaluation.subgroups import SMALLEST_CELL, is_free_text
 from retlab.reports import study_text as text
@@ -23,11 +28,6 @@ from retlab.reports.study_figures import TITLES, curves, flow_chart, forest_plot
 from retlab.reports.study_methods import LEFT_TO_AUTHORS, methods, tripod_items
 from retlab.reports.study_tables import difference_rows, flow
 from retlab.stats.metrics import is_one_of_many
-from retlab.study.assessment import Assessment, Breakdown
-from retlab.study.cohorts import Answered
-from retlab.study.findings import Findings
-from retlab.study.outcomes import Outcome
-from retlab.study.performance import Figure
 
 Table = list[list[Any]]
 DRAWN_OUTCOMES = 16  # the tables have all of them

@@ -11,14 +11,14 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import roc_curve
 
+from retlab.clinical.cohorts import CROSS_VALIDATION, EXTERNAL, TEST, Answered
+from retlab.clinical.findings import Findings
+from retlab.clinical.outcomes import Outcome
+from retlab.clinical.performance import DECISION_RISKS, net_benefit, risk_groups
+from retlab.clinical.profile import differences
 from retlab.data.tasks import Kind
 from retlab.reports.cohort_table import cohort_table
 from retlab.stats.calibration import lowest_positive_risk
-from retlab.study.cohorts import CROSS_VALIDATION, EXTERNAL, TEST, Answered
-from retlab.study.findings import Findings
-from retlab.study.outcomes import Outcome
-from retlab.study.performance import DECISION_RISKS, net_benefit, risk_groups
-from retlab.study.profile import differences
 
 Row = dict[str, Any]
 ALL_OUTCOMES = "(all)"

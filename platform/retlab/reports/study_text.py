@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import expit
 
+from retlab.clinical.assessment import Assessment, Figures
+from retlab.clinical.cohorts import CROSS_VALIDATION, TEST
+from retlab.clinical.findings import AGREES, FAILED, HELD, UNKNOWN, Findings
+from retlab.clinical.outcomes import Outcome, outcome_names
+from retlab.clinical.performance import Figure
+from retlab.clinical.profile import differences
 from retlab.evaluation.cautions import Headcount
-from retlab.study.assessment import Assessment, Figures
-from retlab.study.cohorts import CROSS_VALIDATION, TEST
-from retlab.study.findings import AGREES, FAILED, HELD, UNKNOWN, Findings
-from retlab.study.outcomes import Outcome, outcome_names
-from retlab.study.performance import Figure
-from retlab.study.profile import differences
 
 UNDEFINED = "undefined"
 

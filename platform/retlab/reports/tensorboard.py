@@ -10,8 +10,8 @@ from typing import Any
 
 from tensorboardX import FileWriter, summary
 
+from retlab.io.storage import Location
 from retlab.search.values import is_number, shown
-from retlab.storage import Location
 
 FLUSH_SECONDS, UPLOAD_SECONDS = 5, 60
 

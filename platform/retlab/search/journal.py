@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from retlab.io.storage import Location
 from retlab.search.values import shown
-from retlab.storage import Location
 
 TRIALS_PER_FILE = 50
 State = Literal["running", "finished", "stopped", "failed"]

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from retlab import workspace
 from retlab.config.loading import Overrides, as_earlier_releases_read, load_recipe, parse_overrides, read_yaml, resolve
 from retlab.config.search import Range, SearchSettings, SpaceFile
 from retlab.config.settings import OPERATION, JoinedViewSettings, PretrainSettings
 from retlab.errors import UserError
-from retlab.records import flatten
-from retlab.storage import Location, PathLike
+from retlab.io import workspace
+from retlab.io.records import flatten
+from retlab.io.storage import Location, PathLike
 
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = PACKAGE / "tune_spaces" if (PACKAGE / "tune_spaces").is_dir() else PACKAGE.parents[1] / "tune_spaces"

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from retlab.storage import S3, Location
+from retlab.io.storage import S3, Location
 
 
 def backup_folder() -> Location | None:

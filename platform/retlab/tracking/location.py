@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from retlab import workspace
+from retlab.io import workspace
 
 SQLITE = "sqlite:///"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from retlab.records import fingerprint
+from retlab.io.records import fingerprint
 
 LONGEST_NAME, LONGEST_VALUE = 250, 5000  # which every kind of store takes
 COMPARISONS = {">=": "_ge_", "<=": "_le_", "==": "_eq_", "!=": "_ne_", ">": "_gt_", "<": "_lt_", "=": "_eq_"}

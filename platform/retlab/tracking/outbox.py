@@ -9,8 +9,8 @@ from collections import deque
 from collections.abc import Callable
 
 from retlab.errors import RetlabError
-from retlab.leases import sole_writer
-from retlab.storage import Location
+from retlab.io.leases import sole_writer
+from retlab.io.storage import Location
 from retlab.tracking.backup import back_up_store
 from retlab.tracking.location import shown_uri, sqlite_file
 from retlab.tracking.store import Refused, Store, Unreachable, Update

@@ -7,8 +7,8 @@ from typing import Any
 from retlab.config.loading import read_yaml, resolve
 from retlab.config.loss_weights import terms_in_use, weighted_term
 from retlab.config.settings import PretrainSettings
-from retlab.records import flatten, read_record
-from retlab.storage import Location
+from retlab.io.records import flatten, read_record
+from retlab.io.storage import Location
 
 # How the names of a term's settings begin, besides `loss.TERM_`.
 SETTINGS_OF_TERM = {

@@ -10,8 +10,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from retlab.errors import UserError
-from retlab.records import fingerprint, read_record
-from retlab.storage import Location
+from retlab.io.records import fingerprint, read_record
+from retlab.io.storage import Location
 from retlab.tracking.location import is_on_this_machine, shown_uri, sqlite_file
 from retlab.tracking.outbox import Outbox, Warn
 from retlab.tracking.store import PARENT, Store, Unreachable

@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 from pathlib import Path
 
-from retlab.storage import Location
+from retlab.io.storage import Location
 from retlab.tracking.backup import restore_store
 from retlab.tracking.location import SQLITE
 

@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable
 
 from retlab.errors import RetlabError
-from retlab.storage import Location
+from retlab.io.storage import Location
 from retlab.tracking.store import Refused, Store, Unreachable, Update
 
 SUFFIX = ".upload"

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from retlab import tracking
+from retlab.cluster.connection import Cluster
+from retlab.cluster.tasks import ask_nodes, other_nodes
 from retlab.errors import RetlabError, UserError, first_line
-from retlab.records import package_versions
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.tasks import ask_nodes, other_nodes
-from retlab.storage import PARTIAL_SUFFIX, Location
+from retlab.io.records import package_versions
+from retlab.io.storage import PARTIAL_SUFFIX, Location
 from retlab.tracking.backup import backup_folder
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
+from retlab.cluster.tasks import map_items
 from retlab.config.settings import PrepareSettings, PretrainSettings
 from retlab.data.audit import audit
 from retlab.data.corpus import Corpus
@@ -20,14 +22,12 @@ from retlab.data.problems import Problem
 from retlab.data.rewritten import masks_digest, rewritten
 from retlab.data.shards import ShardJob, deal_into_shards, describe_shard, for_each_shard, shard_file, write_shard
 from retlab.errors import UserError, some_of
-from retlab.records import FORMAT_VERSIONS, Record, existing_record, fingerprint, read_record
+from retlab.io import workspace
+from retlab.io.records import FORMAT_VERSIONS, Record, existing_record, fingerprint, read_record
+from retlab.io.storage import Location
 from retlab.reports.dataset_report import dataset_report
 from retlab.reports.spreadsheet import write_csv, write_rows
 from retlab.reports.terminal import progress_bar, say, warn
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
-from retlab.runtime.tasks import map_items
-from retlab.storage import Location
 from retlab.workflows.jobs import Job, run_job
 from retlab.workflows.masks import mask_legends
 from retlab.workflows.quality import quality_of

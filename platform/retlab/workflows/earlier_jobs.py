@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from retlab.data.dataset import Dataset
 from retlab.errors import UserError
+from retlab.io.records import Record
+from retlab.io.storage import Location
 from retlab.models.model import ABOUT, Model
-from retlab.records import Record
-from retlab.storage import Location
 
 
 def refuse_other_classes(folder: Location, earlier: Record | None, datasets: Sequence[Dataset]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from retlab import tracking
+from retlab.cluster.connection import Cluster
 from retlab.config.loading import to_yaml
 from retlab.data.provenance import Provenance, describe_photographs, record_training
 from retlab.encoders.encoder import Encoder
@@ -19,6 +20,7 @@ from retlab.evaluation.overlap import fitted_rows, scored_identity
 from retlab.evaluation.plan import Plan, distinct_names
 from retlab.evaluation.protocols import Protocol
 from retlab.evaluation.results import Results
+from retlab.io.storage import Location
 from retlab.models.model import ABOUT
 from retlab.models.writing import model_folder
 from retlab.reports.evaluation_report import evaluation_report
@@ -26,8 +28,6 @@ from retlab.reports.evaluation_summary import summarise
 from retlab.reports.model_card import model_card
 from retlab.reports.spreadsheet import write_csv
 from retlab.reports.terminal import warn
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
 from retlab.workflows.evaluation_grid import SCRATCH, CellRunner
 from retlab.workflows.evaluation_tracking import track_evaluation
 from retlab.workflows.jobs import Job, Summary, run_job

@@ -11,6 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from retlab.cluster.connection import Cluster, explained_failures
+from retlab.cluster.tasks import Shared, run_tasks
 from retlab.data.alterations import Alteration, Quarter
 from retlab.data.augment import Augmentation
 from retlab.data.corpus import Corpus
@@ -24,12 +26,10 @@ from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import Resampling, Scores, number_units, score
 from retlab.evaluation.subgroups import subgroups
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location
 from retlab.models.writing import ModelWriter
-from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
-from retlab.runtime.cluster import Cluster, explained_failures
-from retlab.runtime.tasks import Shared, run_tasks
-from retlab.storage import Location
 from retlab.workflows.features import Features, features_of
 from retlab.workflows.tokens import tokens_of
 

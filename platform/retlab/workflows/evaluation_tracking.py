@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from retlab.encoders.encoder import Encoder
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import CALIBRATED, CHANGED_BY_TEMPERATURE, Scores
-from retlab.records import flatten
+from retlab.io.records import flatten
 from retlab.tracking import encoder_parameters, job_tags
 from retlab.workflows.jobs import Job
 

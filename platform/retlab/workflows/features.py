@@ -13,7 +13,8 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from retlab import workspace
+from retlab.cluster.actors import map_rows
+from retlab.cluster.connection import Cluster
 from retlab.config.features import EncoderOptions, FeatureSettings
 from retlab.config.settings import Device, Precision
 from retlab.data.alterations import Alteration
@@ -27,11 +28,10 @@ from retlab.encoders.names import split_options
 from retlab.encoders.precision import choose_dtype
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import RetlabError, StorageError, UserError
-from retlab.records import fingerprint
+from retlab.io import workspace
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location, PathLike
 from retlab.reports.terminal import say
-from retlab.runtime.actors import map_rows
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location, PathLike
 
 EncoderLike = PathLike | Encoder
 Features = NDArray[np.float32]

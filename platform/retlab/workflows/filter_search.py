@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.reservations import ONE_CPU
 from retlab.data.dataset import Dataset
 from retlab.evaluation.plan import distinct_names
+from retlab.pipeline.tune import Trainable, quick_trials
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.reports.filter_report import filter_findings
 from retlab.reports.search_findings import Findings
 from retlab.reports.terminal import say
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.reservations import ONE_CPU
-from retlab.runtime.tune import Trainable, quick_trials
 from retlab.search.dice import filter_trial, read_masked
 from retlab.search.ranking import Candidate
 from retlab.search.space import Space

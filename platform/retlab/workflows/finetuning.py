@@ -12,6 +12,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.resources import plan_training
+from retlab.cluster.tasks import Shared
 from retlab.config.settings import TrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.encoder import Encoder
@@ -22,17 +25,14 @@ from retlab.evaluation.fitting import calibrated_fit, prediction_table
 from retlab.evaluation.photographs import Photographs
 from retlab.evaluation.plan import Cell, Plan
 from retlab.evaluation.protocols import Protocol
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location
 from retlab.models.model import ABOUT, read_head
 from retlab.models.writing import ModelWriter, model_folder
+from retlab.pipeline.channel import Channel
+from retlab.pipeline.workers import run_workers
 from retlab.pretraining.events import Saved
-from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar, say
-from retlab.runtime.channel import Channel
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.resources import plan_training
-from retlab.runtime.tasks import Shared
-from retlab.runtime.workers import run_workers
-from retlab.storage import Location
 from retlab.workflows.features import features_of
 
 

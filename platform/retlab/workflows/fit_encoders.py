@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from retlab.clinical.candidates import Candidate, candidates_from
+from retlab.cluster.connection import Cluster
 from retlab.config.features import FeatureSettings
 from retlab.config.fit import FitSettings
 from retlab.config.lesion_network import LesionNetworkSettings
@@ -17,8 +19,6 @@ from retlab.encoders.loading import load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
-from retlab.runtime.cluster import Cluster
-from retlab.study.candidates import Candidate, candidates_from
 from retlab.workflows.features import EncoderLike, as_encoder
 from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner

@@ -11,6 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from retlab import tracking
+from retlab.clinical.assessment import assess, subgroup_warnings
+from retlab.clinical.candidates import Candidate
+from retlab.clinical.cohorts import CROSS_VALIDATION, DEVELOPMENT, TEST, Answered
+from retlab.clinical.development import Developed, develop
+from retlab.clinical.findings import Findings
+from retlab.clinical.profile import profile_of
+from retlab.cluster.connection import Cluster
 from retlab.config.evaluation import SplitSettings
 from retlab.config.fit import FitSettings
 from retlab.data.copies import copy_pairs
@@ -26,21 +33,14 @@ from retlab.evaluation.cautions import audit_warnings, provenance_warnings
 from retlab.evaluation.overlap import Overlap, tested_only_on
 from retlab.evaluation.plan import Plan
 from retlab.evaluation.splits import CannotSplit, Splits, make_splits
+from retlab.io.records import provenance
+from retlab.io.storage import Location
 from retlab.models.familiarity import Familiarity
 from retlab.models.model import ABOUT, ENCODER, FORMAT_VERSION, load_model
 from retlab.models.writing import describe_encoder, write_head
-from retlab.records import provenance
 from retlab.reports.study_report import study_card
 from retlab.reports.terminal import progress_bar
-from retlab.runtime.cluster import Cluster
 from retlab.stats.bootstrap import LEAST_CASES, Floats
-from retlab.storage import Location
-from retlab.study.assessment import assess, subgroup_warnings
-from retlab.study.candidates import Candidate
-from retlab.study.cohorts import CROSS_VALIDATION, DEVELOPMENT, TEST, Answered
-from retlab.study.development import Developed, develop
-from retlab.study.findings import Findings
-from retlab.study.profile import profile_of
 from retlab.workflows.features import Features, features_of
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.quality import quality_of

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.one_device import on_one_device
+from retlab.cluster.resources import WorkerPlan
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.encoder import Encoder
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.timing import Speed, measure_speed
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.one_device import on_one_device
-from retlab.runtime.resources import WorkerPlan
 
 LEAST_IMAGES_WORTH_TIMING = 2000  # a shorter run is over about as soon as its timing
 

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 
 import torch
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.devices import describe_gpu
+from retlab.cluster.reservations import ask_each_worker, wait_for
+from retlab.cluster.resources import WorkerPlan
 from retlab.config.settings import PretrainSettings
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
+from retlab.io.records import Record
 from retlab.pretraining.memory import MemoryUse, fitting_accumulation, weigh
-from retlab.records import Record
 from retlab.reports.terminal import say, warn
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.devices import describe_gpu
-from retlab.runtime.reservations import ask_each_worker, wait_for
-from retlab.runtime.resources import WorkerPlan
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from retlab import tracking
-from retlab.records import Record, claimed, existing_record
+from retlab.cluster.stop_signals import deferred_stop
+from retlab.io.records import Record, claimed, existing_record
+from retlab.io.storage import Location
 from retlab.reports.terminal import never_silent, say, warn
-from retlab.runtime.stop_signals import deferred_stop
-from retlab.storage import Location
 
 Summary = dict[str, Any]
 

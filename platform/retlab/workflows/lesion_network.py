@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from safetensors.torch import load, save
 
-from retlab import workspace
+from retlab.cluster.connection import Cluster
+from retlab.cluster.one_device import on_one_device
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.settings import Device
 from retlab.data.corpus import Corpus
@@ -18,11 +19,10 @@ from retlab.data.provenance import Provenance, record_training
 from retlab.data.selection import Selection
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import TimmEncoder
+from retlab.io import workspace
+from retlab.io.records import fingerprint
 from retlab.pretraining.lesion_training import train_network, untrained_network
-from retlab.records import fingerprint
 from retlab.reports.terminal import progress_bar
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.one_device import on_one_device
 from retlab.workflows.jobs import Job, run_job
 
 TITLE = "Training the lesion network"

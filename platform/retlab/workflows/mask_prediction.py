@@ -13,6 +13,9 @@ import torch
 from PIL import Image
 from scipy import ndimage
 
+from retlab.cluster.actors import device_without_ray, map_rows
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.evaluation import PredictSettings
 from retlab.data.decoding import Unreadable
 from retlab.data.photographs import decode_stored
@@ -20,17 +23,14 @@ from retlab.data.read_plan import Indices
 from retlab.data.shards import read_rows
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
+from retlab.io.records import fingerprint
+from retlab.io.storage import FILE_FAULTS, Location, PathLike
 from retlab.models.model import model_label
 from retlab.models.photographs import Asked, photographs_in
 from retlab.models.segmenter import Segmenter, load_segmenter
-from retlab.records import fingerprint
 from retlab.reports.mask_overlays import as_jpeg, outlined
 from retlab.reports.spreadsheet import write_csv
 from retlab.reports.terminal import warn
-from retlab.runtime.actors import device_without_ray, map_rows
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
-from retlab.storage import FILE_FAULTS, Location, PathLike
 
 MEASURES = ("area", "share", "count", "mask")
 OVERLAY_SIDE = 1280

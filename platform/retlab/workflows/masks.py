@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.tasks import run_tasks
 from retlab.data.inventory import Inventory
 from retlab.data.mask_reading import Legends, Surveyed, legends_of, survey_masks
 from retlab.reports.terminal import progress_bar
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.tasks import run_tasks
 
 WITHOUT_RAY = 2000  # photographs, whose masks threads read sooner than Ray would start
 

@@ -13,6 +13,11 @@ import numpy as np
 import torch
 
 from retlab import tracking
+from retlab.cluster.compat import keep_ray_data_statistics_here
+from retlab.cluster.connection import Cluster
+from retlab.cluster.resources import WorkerPlan, plan_training
+from retlab.cluster.shards import held_in_memory
+from retlab.cluster.tasks import Shared
 from retlab.config.loading import to_yaml
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
@@ -26,23 +31,18 @@ from retlab.encoders.joined import INPUT
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
+from retlab.io.records import Record, read_record, unrefined
+from retlab.io.storage import Location
+from retlab.pipeline.data import warm_up
+from retlab.pipeline.workers import run_workers
 from retlab.pretraining.length import run_length
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.objectives.view_distillation import START_VIEWS, principal_targets
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import patch_size_of, starting_encoder
-from retlab.records import Record, read_record, unrefined
 from retlab.reports.encoder_card import write_encoder_card
 from retlab.reports.terminal import progress_bar, say, warn
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.compat import keep_ray_data_statistics_here
-from retlab.runtime.resources import WorkerPlan, plan_training
-from retlab.runtime.shards import held_in_memory
-from retlab.runtime.stream import warm_up
-from retlab.runtime.tasks import Shared
-from retlab.runtime.workers import run_workers
-from retlab.storage import Location
 from retlab.workflows.features import Features, features_of
 from retlab.workflows.forecast import forecast
 from retlab.workflows.gpu_fit import Hardware, await_hardware, fitted_to_gpus, memory_on_gpu

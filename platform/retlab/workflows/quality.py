@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.tasks import run_tasks
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import decode_stored
 from retlab.data.quality import Quality, measure_quality
 from retlab.reports.terminal import progress_bar
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.tasks import run_tasks
 
 WITHOUT_RAY = 5000  # photographs, which threads measure sooner than Ray would start
 ROWS_PER_TASK = 64

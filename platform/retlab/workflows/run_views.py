@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 from typing import cast
 
+from retlab.cluster.connection import Cluster
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.settings import PretrainSettings
 from retlab.data.selection import Selection
 from retlab.encoders.joined import POOLED, TEXTURED
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import CONFIG, TimmEncoder
-from retlab.runtime.cluster import Cluster
-from retlab.storage import Location
+from retlab.io.storage import Location
 from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner
 

@@ -9,12 +9,12 @@ import time
 from dataclasses import dataclass
 
 from retlab.errors import StorageError, UserError
+from retlab.io.storage import Location
 from retlab.reports.tensorboard import TrialBoard
 from retlab.reports.terminal import Advance, warn
 from retlab.search.journal import Journal, Report, State, Trial
 from retlab.search.proposals import Proposer, is_behind
 from retlab.search.space import Space, Values
-from retlab.storage import Location
 from retlab.tracking import TrackedRun, Tracker, pretraining_parameters
 
 MLFLOW_STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}

@@ -12,6 +12,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.resources import WorkerPlan, plan_training
 from retlab.config.loading import to_yaml
 from retlab.config.settings import TrainSettings
 from retlab.data.corpus import Corpus
@@ -29,18 +31,16 @@ from retlab.evaluation.protocols import Protocol
 from retlab.evaluation.segmentation.fitting import SegmentFit
 from retlab.evaluation.segmentation.plan import SegmentationPlan
 from retlab.evaluation.segmentation.results import SegmentationResults, pixel_table, score_masks
+from retlab.io.records import fingerprint
+from retlab.io.storage import Location
 from retlab.models.segmenter import write_segmenter
 from retlab.models.writing import model_folder
+from retlab.pipeline.channel import Channel
+from retlab.pipeline.workers import run_workers
 from retlab.pretraining.events import Saved
-from retlab.records import fingerprint
 from retlab.reports.evaluation_summary import summarise
 from retlab.reports.segmentation_report import segmentation_report, segmenter_card
 from retlab.reports.terminal import progress_bar, say, warn
-from retlab.runtime.channel import Channel
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.resources import WorkerPlan, plan_training
-from retlab.runtime.workers import run_workers
-from retlab.storage import Location
 from retlab.workflows.evaluation import evaluation_inputs, write_tables
 from retlab.workflows.evaluation_grid import SCRATCH, resampling_of
 from retlab.workflows.evaluation_tracking import track_evaluation

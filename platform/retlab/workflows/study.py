@@ -9,6 +9,10 @@ from typing import Any
 import numpy as np
 
 from retlab import tracking
+from retlab.clinical.assessment import Assessment
+from retlab.clinical.cohorts import EXTERNAL, Answered
+from retlab.clinical.findings import Findings
+from retlab.cluster.connection import Cluster
 from retlab.config.evaluation import EvaluateSettings
 from retlab.config.fit import ValidateSettings
 from retlab.config.loading import to_yaml
@@ -19,21 +23,17 @@ from retlab.data.tasks import Task
 from retlab.errors import UserError
 from retlab.evaluation.plan import Cohort, Plan
 from retlab.evaluation.splits import Fold, Splits
+from retlab.io.records import flatten
+from retlab.io.storage import Location
 from retlab.models.model import Model
-from retlab.records import flatten
 from retlab.reports.spreadsheet import without_nan, write_rows
 from retlab.reports.study_methods import methods
 from retlab.reports.study_report import study_report
 from retlab.reports.study_tables import all_tables
 from retlab.reports.study_text import summary_lines
 from retlab.reports.terminal import warn
-from retlab.runtime.cluster import Cluster
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import PRIMARY
-from retlab.storage import Location
-from retlab.study.assessment import Assessment
-from retlab.study.cohorts import EXTERNAL, Answered
-from retlab.study.findings import Findings
 from retlab.workflows.features import features_of
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.quality import quality_of

@@ -11,7 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retlab import workspace
+from retlab.cluster.actors import map_rows
+from retlab.cluster.connection import Cluster
+from retlab.cluster.shared_storage import require_shared
 from retlab.config.features import FeatureSettings
 from retlab.data.alterations import Alteration
 from retlab.data.annotations import read_annotated, view_fingerprints
@@ -25,10 +27,8 @@ from retlab.errors import RetlabError
 from retlab.evaluation.mask_heads.canvas import Canvas
 from retlab.evaluation.mask_heads.networks import WindowedEncoder
 from retlab.evaluation.tokens import StoredTokens
-from retlab.records import fingerprint
-from retlab.runtime.actors import map_rows
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.shared_storage import require_shared
+from retlab.io import workspace
+from retlab.io.records import fingerprint
 from retlab.workflows.features import Features, remember_features
 
 # For each photograph, its tokens [channels, h, w], and its usual features where they cost nothing more.

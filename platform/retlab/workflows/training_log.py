@@ -9,9 +9,9 @@ import numpy as np
 
 from retlab import tracking
 from retlab.config.settings import PretrainSettings
+from retlab.io.storage import Location
 from retlab.pretraining.events import Caution, Embedded, Event, Finished, Preview, Progress, Started, Stepped
 from retlab.reports.terminal import Advance, say, warn
-from retlab.storage import Location
 from retlab.workflows.jobs import Summary
 
 if TYPE_CHECKING:

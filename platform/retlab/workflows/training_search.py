@@ -10,6 +10,9 @@ from typing import Any
 
 import torch
 
+from retlab.cluster.connection import Cluster
+from retlab.cluster.reservations import ResourcesNeverCame
+from retlab.cluster.resources import Capacity, WorkerPlan, plan_trials
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
 from retlab.data.selection import Selection, rows_in, select_without, selection_of_run
@@ -17,23 +20,20 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import encoders_in_files, load_encoder
 from retlab.errors import RetlabError, StorageError, UserError, first_line
 from retlab.evaluation.cautions import exposure_warnings
+from retlab.io.storage import Location
+from retlab.pipeline.trials import send_report
+from retlab.pipeline.tune import Trainable, training_trials
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.start import starting_encoder
 from retlab.reports.search_findings import Findings, training_findings
 from retlab.reports.search_report import shown_candidates
 from retlab.reports.terminal import progress_bar, say, warn
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.reservations import ResourcesNeverCame
-from retlab.runtime.resources import Capacity, WorkerPlan, plan_trials
-from retlab.runtime.trials import send_report
-from retlab.runtime.tune import Trainable, training_trials
 from retlab.search.gains import PairedScores
 from retlab.search.journal import Report, Trial
 from retlab.search.ranking import Candidate
 from retlab.search.space import Space
 from retlab.stats.bootstrap import Estimate
-from retlab.storage import Location
 from retlab.workflows.datasets import run_inputs
 from retlab.workflows.features import Features, features_of
 from retlab.workflows.jobs import Job, Summary, run_job

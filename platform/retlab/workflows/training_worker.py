@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from retlab import distributed
+from retlab.cluster.resources import WorkerPlan
 from retlab.encoders.fast_cpu import keeping_freed_memory
+from retlab.io.storage import Location
+from retlab.pipeline.channel import Channel
+from retlab.pipeline.data import training_stream
 from retlab.pretraining.objectives.catalogue import stream_stages, view_stages
 from retlab.pretraining.run import train
 from retlab.pretraining.schedules import Schedule
-from retlab.runtime.channel import Channel
-from retlab.runtime.resources import WorkerPlan
-from retlab.runtime.stream import training_stream
-from retlab.storage import Location
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from retlab.cluster.connection import Cluster
 from retlab.config.evaluation import EvaluateSettings, ScoredPart
 from retlab.config.loading import resolve
 from retlab.config.settings import PretrainSettings
@@ -24,12 +25,11 @@ from retlab.evaluation.overlap import leave_out_seen
 from retlab.evaluation.plan import Cohort, make_plan
 from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.splits import Budget
+from retlab.io.records import Record
+from retlab.io.storage import Location
 from retlab.pretraining.exports import CANDIDATES, candidates_of
-from retlab.records import Record
-from retlab.runtime.cluster import Cluster
 from retlab.stats.bootstrap import mean_of_defined
 from retlab.stats.metrics import PRIMARY, measure
-from retlab.storage import Location
 from retlab.tracking import Tracker, mlflow_name
 from retlab.workflows.evaluation import run_evaluation
 from retlab.workflows.evaluation_grid import by_dataset, needed_photographs

@@ -15,7 +15,9 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load, save
 
-from retlab import workspace
+from retlab.cluster.actors import map_rows
+from retlab.cluster.connection import Cluster
+from retlab.cluster.one_device import on_one_device
 from retlab.config.settings import MOST_MIXED, Device, Precision
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
@@ -31,10 +33,8 @@ from retlab.encoders.texture import fit_basis
 from retlab.encoders.timm_models import TimmEncoder, with_views
 from retlab.encoders.weights import Tensors
 from retlab.errors import UserError
-from retlab.records import fingerprint
-from retlab.runtime.actors import map_rows
-from retlab.runtime.cluster import Cluster
-from retlab.runtime.one_device import on_one_device
+from retlab.io import workspace
+from retlab.io.records import fingerprint
 from retlab.workflows.features import Features, features_of, remember_features
 
 MOST_FOR_BASES = 256  # photographs

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from retlab.config.loading import as_earlier_releases_read, load_recipe, recipe_names, to_yaml
 from retlab.errors import UserError
-from retlab.records import flatten
+from retlab.io.records import flatten
 
 
 def test_the_recipes_load_and_survive_being_saved(tmp_path):

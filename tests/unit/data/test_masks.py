@@ -9,7 +9,7 @@ from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.masks import pair_masks
 from retlab.data.synthetic import synthetic_eye
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support.datasets import Prepared, touch
 
 

@@ -6,15 +6,15 @@ from PIL import Image
 from sklearn.preprocessing import scale
 
 import retlab
+from retlab.clinical.candidates import candidates_from
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import adapted
 from retlab.encoders.joined import POOLED, JoinedNetwork
 from retlab.encoders.mixing import fit_mixing
 from retlab.encoders.timm_models import with_views
+from retlab.io.storage import Location
 from retlab.pretraining.lesion_training import untrained_network
-from retlab.storage import Location
-from retlab.study.candidates import candidates_from
 from support.models import tiny_vit
 
 EYES = [synthetic_eye(seed, 448).image for seed in range(3)]

@@ -12,7 +12,7 @@ import retlab
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.weights import read_tensors
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 EYES = [synthetic_eye(seed, lesions=seed).image for seed in range(2)]
 TINY = {"embed_dim": 32, "depth": 2, "num_heads": 2}

@@ -11,8 +11,8 @@ from retlab.config.loading import load_recipe
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import adapted
 from retlab.encoders.vit import Vit
+from retlab.io.storage import Location
 from retlab.pretraining.objectives.catalogue import load_teachers
-from retlab.storage import Location
 from retlab.workflows.features import as_encoder
 from support import PROJECT
 from support.clip import small_clip

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import cohen_kappa_score
 
+from retlab.clinical.cohorts import labels_in
 from retlab.data.labels.codes import suspected_codes
 from retlab.data.labels.positive import with_positive
 from retlab.data.labels.values import Column, read_values
@@ -16,7 +17,6 @@ from retlab.evaluation.scoring import predictions_by_fit
 from retlab.evaluation.task_rules import find_task
 from retlab.reports.evaluation_report import evaluation_report
 from retlab.reports.evaluation_summary import summarise
-from retlab.study.cohorts import labels_in
 from support.evaluations import evaluated, plan_of, table
 
 PRESSURES = [8.5, *range(10, 31), 44]

@@ -20,8 +20,8 @@ from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols import find_protocols
 from retlab.evaluation.protocols.knn import NO_VOTE
 from retlab.evaluation.tokens import StoredTokens
+from retlab.io.storage import Location
 from retlab.stats.metrics import measure
-from retlab.storage import Location
 from support.clip import small_clip
 from support.evaluations import evaluated, plan_of, table
 

@@ -12,12 +12,12 @@ from retlab.data import augment_on_device
 from retlab.data.augment import View, apply_views
 from retlab.encoders.forward import block_summaries, to_patches
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.pretraining.exports import blended, candidate_folder, candidates_of
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.reference import plain_loss
 from retlab.pretraining.regression import Regression
 from retlab.pretraining.start import starting_encoder
-from retlab.storage import Location
 from support.models import AUX_WIDTH, REGRESSIONS, build_trainer, random_batch, tiny_vit
 
 

@@ -12,6 +12,7 @@ from retlab import plugins
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.loading import load_recipe
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Progress
 from retlab.pretraining.lesion_training import untrained_network
@@ -20,7 +21,6 @@ from retlab.pretraining.objectives.catalogue import stream_stages
 from retlab.pretraining.preview import preview_of
 from retlab.pretraining.sample import check_objectives, sample_step
 from retlab.search.space import load_space
-from retlab.storage import Location
 from support import PROJECT
 from support.models import TINY, build_trainer, random_batch
 

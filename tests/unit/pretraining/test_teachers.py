@@ -9,6 +9,7 @@ from scipy.stats import zscore
 from retlab.config.loading import load_recipe
 from retlab.data.synthetic import synthetic_eye
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.pretraining.checkpoints import restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Progress
 from retlab.pretraining.objectives.base import StudentOutput
@@ -17,7 +18,6 @@ from retlab.pretraining.sample import sample_step
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
 from retlab.pretraining.trainer import Trainer
-from retlab.storage import Location
 from support.models import TINY, tiny_vit
 
 CPU = torch.device("cpu")

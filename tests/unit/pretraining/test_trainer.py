@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from retlab.config.loading import load_recipe
+from retlab.io.storage import Location
 from retlab.pretraining.checkpoints import list_checkpoints, restore_checkpoint, save_checkpoint
 from retlab.pretraining.events import Progress
 from retlab.pretraining.schedules import Phase, Schedule
-from retlab.storage import Location
 from support.models import build_trainer, random_batch, share_of
 
 

@@ -1,7 +1,7 @@
 from retlab import tracking
+from retlab.io.storage import Location
 from retlab.search.journal import Journal, Report
 from retlab.search.space import load_space
-from retlab.storage import Location
 from retlab.workflows.search_progress import SearchProgress
 
 

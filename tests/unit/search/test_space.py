@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from retlab.config.loading import load_recipe
 from retlab.config.settings import FrequencySettings
 from retlab.errors import UserError
+from retlab.io.storage import Location
 from retlab.pretraining.schedules import Schedule
 from retlab.search.journal import Journal, Trial
 from retlab.search.proposals import Proposer
 from retlab.search.ranking import importance, rank
 from retlab.search.space import as_earlier_releases_loaded, load_space
-from retlab.storage import Location
 from retlab.workflows.training_search import midway_share
 from support import PROJECT
 

@@ -21,7 +21,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from retlab.data.labels.workbook_limits import MAX_CELLS, check_workbook_size
 from retlab.errors import UserError, first_line
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet", ".jsonl"}
 JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')

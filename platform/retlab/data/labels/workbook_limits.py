@@ -8,7 +8,7 @@ import zipfile
 from typing import IO
 
 from retlab.errors import UserError
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 MAX_CELLS = 50_000_000
 MAX_UNPACKED_BYTES = 2 * 2**30

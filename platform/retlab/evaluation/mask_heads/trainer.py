@@ -19,7 +19,7 @@ from retlab.errors import RetlabError
 from retlab.evaluation.mask_heads.canvas import Canvas
 from retlab.evaluation.mask_heads.networks import Head
 from retlab.evaluation.mask_heads.tiles import Tile, Tiles
-from retlab.storage import Location
+from retlab.io.storage import Location
 
 CHECKPOINT = "checkpoint.safetensors"
 STEPS_PER_CLASS, STEPS_PER_ROUND = 500, 100  # a round has its own photographs in memory, and ends with a checkpoint

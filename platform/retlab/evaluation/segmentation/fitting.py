@@ -21,8 +21,8 @@ from retlab.evaluation.mask_heads.trainer import CHECKPOINT, SegmentWorker
 from retlab.evaluation.photographs import Photographs
 from retlab.evaluation.plan import Cohort
 from retlab.evaluation.protocols.segment import LinearSegment
+from retlab.io.storage import Location
 from retlab.stats.overlap import BINS, Counts, best_threshold, histogram
-from retlab.storage import Location
 
 RESULT = "result.safetensors"
 

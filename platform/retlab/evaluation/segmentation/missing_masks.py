@@ -11,7 +11,7 @@ from retlab.config.evaluation import SegmentSettings
 from retlab.data.annotations import ALWAYS_IN_VIEW, Annotations
 from retlab.data.mask_classes import ANATOMY_WORDS, LESION_WORDS
 from retlab.errors import UserError
-from retlab.records import fingerprint
+from retlab.io.records import fingerprint
 
 SETTING = "--set segment.missing_masks"
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from retlab.data.labels import tables
 from retlab.errors import UserError
-from retlab.storage import Location
+from retlab.io.storage import Location
 from support.datasets import labelling_of, touch
 
 HEADER = ["image", "patient", "grade", "finding", "ratio", "referred", "split"]
