@@ -9,6 +9,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from retlab.reports.formats import FILTERS
+
 _templates = Environment(
     loader=PackageLoader("retlab.reports"),
     autoescape=True,
@@ -16,6 +18,7 @@ _templates = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+_templates.filters.update({function.__name__: function for function in FILTERS})
 
 
 def render(template: str, **values: Any) -> str:
