@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.utils.extmath import randomized_svd
 
-from retlab.clinical.recalibration import fit_recalibration, threshold_at
 from retlab.config.fit import FitSettings
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Kind, Task
 from retlab.evaluation.probe import Features, Head, merit, penalty_path
 from retlab.evaluation.splits import CannotSplit, partition
 from retlab.stats.bootstrap import Floats
+from retlab.stats.calibration import fit_platt_scaling, threshold_at
 from retlab.stats.metrics import is_one_of_many
 
 COMPONENTS = 1024  # the penalty leaves little of any weaker direction
@@ -71,14 +71,14 @@ def develop(
 
     c = trials[chosen].c
     weight, bias = _path(kind, outputs, chosen_inputs, targets, [one for one in grid if one <= c])[-1]
-    slope, intercept = fit_recalibration(kind, targets, out_of_fold)
+    slope, intercept = fit_platt_scaling(kind, targets, out_of_fold)
     calibrated = out_of_fold * slope + intercept
     head = Head(mean, std, basis @ weight * slope, bias * slope + intercept, c)
     # A fold that holds out all of a rare label's cases can't score them. For the threshold, the final model does.
     in_sample = (chosen_inputs @ weight + bias) * slope + intercept
     scored = np.where(np.isnan(calibrated), in_sample, calibrated)
     labels = zip(targets.T, scored.T, strict=True) if kind in ("binary", "multilabel") else ()
-    thresholds = np.array([threshold_at(truth, scores, settings.threshold.aim) for truth, scores in labels])
+    thresholds = np.nan_to_num([threshold_at(truth, scores, settings.threshold.aim) for truth, scores in labels])
     return Developed(chosen, head, thresholds, trials, folds, calibrated)
 
 

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from retlab.data.dataset import Dataset
 from retlab.data.labels.names import words
+from retlab.errors import UserError
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import Flags
 
@@ -36,6 +37,12 @@ def subgroups(dataset: Dataset, columns: Sequence[str]) -> dict[tuple[str, str],
         groups[UNKNOWN] = groups.get(UNKNOWN, unknown) | unknown
         found |= {(column, name): members for name, members in groups.items() if members.any()}
     return found
+
+
+def require_columns(datasets: Collection[Dataset], columns: Sequence[str]) -> None:
+    for column in columns:
+        if all(column not in dataset.label_columns for dataset in datasets):
+            raise UserError(f"No dataset has a column '{column}' for subgroups. Keep it with `prepare --keep`.")
 
 
 def is_cluster(column: str) -> bool:

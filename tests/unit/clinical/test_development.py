@@ -8,10 +8,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from retlab.clinical.development import develop
-from retlab.clinical.recalibration import fit_recalibration, threshold_at
 from retlab.config.fit import FitSettings
 from retlab.config.loading import resolve
 from retlab.data.tasks import Task
+from retlab.stats.calibration import fit_platt_scaling, threshold_at
 
 BINARY = Task("sick", "binary", ("sick",), (0, 1), ("no", "yes"))
 
@@ -61,7 +61,7 @@ def test_labels_that_are_noise_give_chance_and_risks_near_the_prevalence():
 
 def test_platt_scaling_is_scikit_learns():
     features, targets, _ = sample(500)
-    slope, intercept = fit_recalibration("binary", targets, features[:, :1].astype(float))
+    slope, intercept = fit_platt_scaling("binary", targets, features[:, :1].astype(float))
     assert [-slope[0], -intercept[0]] == pytest.approx(_sigmoid_calibration(features[:, 0], targets[:, 0]), abs=1e-3)
 
 
@@ -70,7 +70,7 @@ def test_classes_get_back_their_temperature_and_their_shares():
     true = random.normal(size=(8000, 3)) * 2 + [1, 0, -1]
     classes = (true + random.gumbel(size=true.shape)).argmax(1)[:, None].astype(float)
     given_logits = np.c_[3 * (true - [1, 0, -1]), np.full(8000, -np.inf)]
-    slope, intercept = fit_recalibration("multiclass", classes, given_logits)
+    slope, intercept = fit_platt_scaling("multiclass", classes, given_logits)
     chances = softmax(given_logits * slope + intercept, axis=1)
     assert np.abs(chances[:, :3] - softmax(true, axis=1)).mean() < 0.01
     assert not chances[:, 3].any()
@@ -78,7 +78,7 @@ def test_classes_get_back_their_temperature_and_their_shares():
 
 def test_a_backward_classifier_is_not_turned_round():
     features, targets, _ = sample(300)
-    assert 0 < fit_recalibration("binary", targets, -features[:, :1].astype(float))[0][0] < 0.01
+    assert 0 < fit_platt_scaling("binary", targets, -features[:, :1].astype(float))[0][0] < 0.01
 
 
 @given(
