@@ -11,7 +11,7 @@ from PIL import Image
 
 import retlab
 from retlab.commands.lesions import lesions
-from retlab.config.settings import LesionKind, LesionSettings
+from retlab.config.lesions import LesionKind, LesionSettings
 from retlab.data.lesions import SHEET_CELL, plant
 from retlab.data.synthetic import synthetic_eye
 from retlab.errors import UserError

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import retlab
-from retlab.config.settings import PrepareSettings
+from retlab.config.common import PrepareSettings
 from retlab.data.dataset import Dataset
 from retlab.data.selection import select_for_pretraining
 from retlab.data.synthetic import synthetic_eye

@@ -1,6 +1,6 @@
 """Source folders for tests, and `prepare` without Ray."""
 
-from retlab.config.settings import PrepareSettings
+from retlab.config.common import PrepareSettings
 from retlab.data.audit import audit
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions

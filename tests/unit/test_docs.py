@@ -7,7 +7,8 @@ from retlab.config.evaluation import AnalyzeSettings, EvaluateSettings, PredictS
 from retlab.config.fit import FitSettings
 from retlab.config.replication import StudySettings
 from retlab.config.search import SearchSettings
-from retlab.config.settings import PretrainSettings, Section
+from retlab.config.section import Section
+from retlab.config.settings import PretrainSettings
 from support import PROJECT
 
 PAGE = PROJECT / "docs/settings.md"

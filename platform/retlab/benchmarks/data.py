@@ -19,7 +19,8 @@ from retlab.benchmarks.rows import Speedup, has_bfloat16, in_turns, own_device, 
 from retlab.cluster.local_ray import environment, local_capacity
 from retlab.cluster.resources import DATA_TASKS_PER_GPU
 from retlab.commands.embed import embed
-from retlab.config.settings import PrepareSettings, PretrainSettings
+from retlab.config.common import PrepareSettings
+from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.encoders.encoder import BATCH_SIZES

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from retlab.cluster.connection import Cluster
-from retlab.config.settings import PrepareSettings
+from retlab.config.common import PrepareSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import find_photographs

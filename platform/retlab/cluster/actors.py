@@ -18,7 +18,7 @@ from retlab.cluster.devices import cuda_fault, explained_memory, is_out_of_memor
 from retlab.cluster.plugins import with_plugins
 from retlab.cluster.reservations import Shortage, wait_for
 from retlab.cluster.resources import WorkerPlan
-from retlab.config.settings import Device
+from retlab.config.section import Device
 from retlab.data.read_plan import Indices
 from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.reports.terminal import progress_bar, say

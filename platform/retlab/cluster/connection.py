@@ -21,7 +21,8 @@ from retlab.cluster import compat
 from retlab.cluster.devices import cuda_fault, is_rehearsal
 from retlab.cluster.local_ray import HIDE_UNRESERVED_GPUS, LOCAL_MARK, environment, local_capacity, start_local_ray
 from retlab.cluster.resources import Capacity, NodeType, with_autoscaler
-from retlab.config.settings import ClusterSettings, Device
+from retlab.config.common import ClusterSettings
+from retlab.config.section import Device
 from retlab.errors import RetlabError, UserError, first_line
 from retlab.reports.terminal import warn
 

@@ -13,7 +13,7 @@ from retlab.cluster.devices import open_device
 from retlab.cluster.plugins import with_plugins
 from retlab.cluster.reservations import Shortage, wait_for
 from retlab.cluster.resources import WorkerPlan
-from retlab.config.settings import Device
+from retlab.config.section import Device
 from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.reports.terminal import say
 

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from retlab.cluster.devices import is_rehearsal
-from retlab.config.settings import Device, TrainSettings
+from retlab.config.section import Device
+from retlab.config.settings import TrainSettings
 from retlab.errors import UserError
 
 DATA_TASKS_PER_GPU = 12

@@ -10,7 +10,8 @@ from retlab.config.loading import Overrides, resolve
 from retlab.data.corpus import Corpus
 from retlab.errors import RetlabError, StorageError, UserError
 from retlab.io import workspace
-from retlab.io.records import fingerprint, refined, refuse_newer, unrefined
+from retlab.io.migrations import unrefined
+from retlab.io.records import fingerprint, refined, refuse_newer
 from retlab.io.storage import Location, PathLike
 from retlab.workflows.datasets import open_data
 from retlab.workflows.features import EncoderLike, as_encoder, feature_column, features_of

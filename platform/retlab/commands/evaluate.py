@@ -17,11 +17,11 @@ from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols import PROBE, find_protocols
 from retlab.evaluation.segmentation.plan import plan_segmentation
 from retlab.io import workspace
+from retlab.io.migrations import refuse_other_classes
 from retlab.io.records import existing_record
 from retlab.io.storage import PathLike
 from retlab.reports.evaluation_summary import terminal_table
 from retlab.workflows.datasets import open_data
-from retlab.workflows.earlier_jobs import refuse_other_classes
 from retlab.workflows.evaluation import run_evaluation
 from retlab.workflows.features import EncoderLike, as_encoder
 from retlab.workflows.segmentation import run_segmentation

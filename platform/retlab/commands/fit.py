@@ -18,10 +18,10 @@ from retlab.evaluation.overlap import Overlap, provenances_of, scored_identity
 from retlab.evaluation.plan import distinct_names
 from retlab.evaluation.task_rules import find_task
 from retlab.io import workspace
+from retlab.io.migrations import refuse_other_classes
 from retlab.io.records import existing_record
 from retlab.io.storage import PathLike
 from retlab.workflows.datasets import open_data
-from retlab.workflows.earlier_jobs import refuse_other_classes
 from retlab.workflows.features import EncoderLike
 from retlab.workflows.fit_encoders import default_vits, named_candidates, view_candidates
 from retlab.workflows.fitting import Design, fit_model

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from retlab.cluster.connection import Cluster
+from retlab.config.common import PrepareSettings
 from retlab.config.loading import Overrides, resolve
-from retlab.config.settings import PrepareSettings
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.labels.tables import Grid, grid_of_frame, tidy

@@ -13,10 +13,11 @@ from retlab.cluster.connection import Cluster
 from retlab.commands.analyze import analyze
 from retlab.commands.evaluate import evaluate
 from retlab.commands.pretrain import pretrain
+from retlab.config.common import PrepareSettings
 from retlab.config.evaluation import AnalyzeSettings
 from retlab.config.loading import to_yaml
 from retlab.config.replication import ReplicateSettings
-from retlab.config.settings import PrepareSettings, PretrainSettings
+from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions

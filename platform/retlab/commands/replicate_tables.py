@@ -10,8 +10,8 @@ from retlab.cluster.devices import open_device
 from retlab.commands.analyze import analyze
 from retlab.commands.evaluate import evaluate
 from retlab.commands.replicate_study import prepared, pretrained
+from retlab.config.common import PrepareSettings
 from retlab.config.replication import ReplicateSettings
-from retlab.config.settings import PrepareSettings
 from retlab.encoders.loading import load_encoder
 from retlab.evaluation.protocols import BUILT_IN
 from retlab.evaluation.task_rules import find_task

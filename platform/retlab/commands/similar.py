@@ -14,9 +14,9 @@ import torch
 from retlab.cluster.actors import FASTER_THAN_AN_ACTOR, device_without_ray, map_rows
 from retlab.cluster.connection import Cluster
 from retlab.cluster.shared_storage import require_shared
+from retlab.config.common import PrepareSettings
 from retlab.config.evaluation import SimilarSettings
 from retlab.config.loading import Overrides, resolve
-from retlab.config.settings import PrepareSettings
 from retlab.data.copies import as_signatures, copy_pairs, signature
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from retlab.config import evaluation, fit, lesion_network, settings
+from retlab.config import common, evaluation, fit, lesion_network, section
 from retlab.config.loading import Overrides, load_recipe, resolve
 from retlab.encoders.names import is_name, is_own_code, no_such_encoder, split_options
 from retlab.errors import UserError
 from retlab.io import workspace
 
 Given = Sequence[str] | str | None
-SETTINGS: dict[str, type[settings.Section]] = {
+SETTINGS: dict[str, type[section.Section]] = {
     "analyze": evaluation.AnalyzeSettings,
     "embed": evaluation.EmbedSettings,
     "evaluate": evaluation.EvaluateSettings,
     "fit": fit.FitSettings,
     "lesions": lesion_network.LesionNetworkSettings,
     "predict": evaluation.PredictSettings,
-    "prepare": settings.PrepareSettings,
+    "prepare": common.PrepareSettings,
     "similar": evaluation.SimilarSettings,
     "validate": fit.ValidateSettings,
 }

@@ -10,9 +10,9 @@ from retlab.clinical.assessment import assess, subgroup_warnings
 from retlab.clinical.cohorts import labels_in
 from retlab.clinical.findings import Findings
 from retlab.cluster.connection import Cluster
+from retlab.config.common import PrepareSettings
 from retlab.config.fit import ValidateSettings
 from retlab.config.loading import Overrides, resolve
-from retlab.config.settings import PrepareSettings
 from retlab.data.dataset import Dataset
 from retlab.data.provenance import Provenance
 from retlab.data.stored_provenance import provenance_of_model

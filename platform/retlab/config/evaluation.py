@@ -14,21 +14,10 @@ from pydantic import (
     model_validator,
 )
 
+from retlab.config.common import ClusterSettings, PrepareSettings, TrackingSettings
 from retlab.config.features import FeatureSettings
-from retlab.config.settings import (
-    LATER,
-    AugmentSettings,
-    ClusterSettings,
-    Device,
-    FrequencySettings,
-    OpenFraction,
-    Precision,
-    PrepareSettings,
-    Section,
-    Seed,
-    Several,
-    TrackingSettings,
-)
+from retlab.config.section import Device, OpenFraction, Precision, Section, Seed, Several
+from retlab.config.settings import AugmentSettings, FrequencySettings
 
 ScoredPart = Literal["test", "validation", "cross-validation"]
 ShiftKind = Literal["blur", "dim", "tint", "compress", "crop"]
@@ -37,9 +26,9 @@ ShiftKind = Literal["blur", "dim", "tint", "compress", "crop"]
 class OverlapSettings(Section):
     """Who counts as seen before, for every command that scores."""
 
-    separate_patient_ids: Annotated[bool, LATER] = False
+    separate_patient_ids: bool = False
     """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
-    allow_pretraining_overlap: Annotated[bool, LATER] = False
+    allow_pretraining_overlap: bool = False
     """Also score patients whom an encoder saw without their labels. The report then counts them."""
 
 
@@ -130,7 +119,7 @@ class SegmentSettings(Section):
     """The decoder's width at full resolution."""
     field_width: Annotated[int, Field(ge=32, le=4096)] | None = None
     """Each field of view is scaled to this many pixels. Unset, the median of the stored photographs."""
-    missing_masks: Annotated[Literal["auto", "empty", "unknown"], LATER] = "auto"
+    missing_masks: Literal["auto", "empty", "unknown"] = "auto"
     """Whether a photograph with no mask file of a finding has none of it, or is left out for it. `auto` goes by the
     class's name, or stops."""
     random_weights: bool = True
@@ -233,9 +222,9 @@ class ReportSettings(Section):
     """Bootstrap draws."""
     subgroups: Several[str] = ()
     """Manifest columns by which to break the results down."""
-    vector_scaling: Annotated[bool, LATER] = False
+    vector_scaling: bool = False
     """Also calibrate with a scale and a bias for each class, beside the temperature."""
-    abstention: Annotated[bool, LATER] = False
+    abstention: bool = False
     """Also report the error when the least certain photographs are declined."""
 
 
@@ -256,14 +245,14 @@ class EvaluateSettings(OverlapSettings, EmbedSettings):
     splits: SplitSettings = SplitSettings()
     probe: ProbeSettings = ProbeSettings()
     finetune: FinetuneSettings = FinetuneSettings()
-    segment: Annotated[SegmentSettings, LATER] = SegmentSettings()
+    segment: SegmentSettings = SegmentSettings()
     augment: MildAugmentSettings = MildAugmentSettings()
     few_shot: FewShotSettings = FewShotSettings()
     zero_shot: ZeroShotSettings = ZeroShotSettings()
-    knn: Annotated[KnnSettings, LATER] = KnnSettings()
-    attentive: Annotated[AttentiveSettings, LATER] = AttentiveSettings()
-    adapters: Annotated[AdapterSettings, LATER] = AdapterSettings()
-    shift: Annotated[ShiftSettings, LATER] = ShiftSettings()
+    knn: KnnSettings = KnnSettings()
+    attentive: AttentiveSettings = AttentiveSettings()
+    adapters: AdapterSettings = AdapterSettings()
+    shift: ShiftSettings = ShiftSettings()
     report: ReportSettings = ReportSettings()
     tracking: EvaluationTracking = EvaluationTracking()
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import PositiveInt
 
-from retlab.config.settings import LATER, Device, Precision, Section
+from retlab.config.section import Device, Precision, Section
 
 Pooling = Literal["cls", "mean"]
 Readout = Literal["cls", "blocks", "blocks+patches"]
@@ -19,7 +19,7 @@ class EncoderOptions(Section):
     """Unset, each encoder's own. For one encoder alone, write `NAME,image_size=448`."""
     pooling: Pooling | None = None
     """A timm ViT's [CLS], or the mean of its patch tokens. Unset, each encoder's own."""
-    readout: Annotated[Readout | None, LATER] = None
+    readout: Readout | None = None
     """`cls` is the usual output. `blocks` and `blocks+patches` read several blocks of a ViT. Unset, each one's own."""
 
 

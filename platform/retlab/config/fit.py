@@ -6,18 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from retlab.config.common import ClusterSettings, PrepareSettings
 from retlab.config.evaluation import OverlapSettings
 from retlab.config.lesion_network import NetworkSettings
-from retlab.config.settings import (
-    ClusterSettings,
-    Device,
-    OpenFraction,
-    Precision,
-    PrepareSettings,
-    Section,
-    Seed,
-    Several,
-)
+from retlab.config.section import Device, OpenFraction, Precision, Section, Seed, Several
 
 Aim = tuple[Literal["sensitivity", "specificity"], float]
 USUAL_DRAWS = 2000

@@ -6,16 +6,10 @@ from typing import Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from retlab.config.settings import (
-    LATER,
-    ClusterSettings,
-    LesionSettings,
-    Precision,
-    PrepareSettings,
-    PretrainSettings,
-    Section,
-    Seed,
-)
+from retlab.config.common import ClusterSettings, PrepareSettings
+from retlab.config.lesions import LesionSettings
+from retlab.config.section import Precision, Section, Seed
+from retlab.config.settings import LATER, PretrainSettings
 
 
 class NetworkSettings(Section):

@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import ValidationError
 
-from retlab.config.settings import PretrainSettings, Section
+from retlab.config.section import Section
+from retlab.config.settings import PretrainSettings
 from retlab.errors import UserError
-from retlab.io import workspace
+from retlab.io import migrations, workspace
 from retlab.io.records import flatten
 from retlab.io.storage import Location, PathLike
 
@@ -45,7 +46,7 @@ def load_recipe(
 
 def as_earlier_releases_read(recipe: Sequence[PathLike] | PathLike, overrides: Overrides) -> Iterator[PretrainSettings]:
     """What the same request has meant before, by which the runs and searches that it began are recognised."""
-    for meanings in yaml.safe_load(Path(__file__).with_name("earlier_recipes.yaml").read_bytes()):
+    for meanings in migrations.earlier_recipes():
         with contextlib.suppress(UserError):  # it had no meaning then
             yield load_recipe(recipe, overrides, meanings)
 

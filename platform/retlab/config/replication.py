@@ -9,7 +9,7 @@ from pydantic import Field
 
 from retlab.config.evaluation import EvaluateSettings
 from retlab.config.loading import Overrides, parse_overrides, resolve
-from retlab.config.settings import Section, Seed, Several
+from retlab.config.section import Section, Seed, Several
 from retlab.io.records import flatten
 
 

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
-from retlab.config.settings import LATER, OpenFraction, Section, Seed, Several
+from retlab.config.section import OpenFraction, Section, Seed, Several
+from retlab.config.settings import LATER
 
 Choices = Annotated[list[Any], Field(min_length=1)]
 

@@ -1,19 +1,13 @@
-"""Every setting, with its limits. The defaults are the RetMAE paper's (Lee et al., ICLR 2026)."""
+"""The settings of pre-training, with their limits. The defaults are the RetMAE paper's (Lee et al., ICLR 2026)."""
 
 from __future__ import annotations
 
 import ast
-import functools
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
-import yaml
 from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -23,86 +17,19 @@ from pydantic import (
     model_validator,
 )
 
-from retlab.io import workspace
+from retlab.config.common import ClusterSettings, PrepareSettings, TrackingSettings
+from retlab.config.lesions import LesionSettings
+from retlab.config.section import NAME, Device, Fraction, Name, OpenFraction, Precision, Section, Seed, Several
 from retlab.io.records import fingerprint
 from retlab.plugins import load_plugin, loaded
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
-OpenFraction = Annotated[float, Field(gt=0, lt=1)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-NAME = r"^[A-Za-z][A-Za-z0-9_-]*$"
-Name = Annotated[str, Field(pattern=NAME)]
-Device = Literal["auto", "cpu", "cuda", "mps"]
-Precision = Literal["auto", "bfloat16", "float16", "float32"]
 Bound = Literal["donsker-varadhan", "infonce"]
 # Settings under `train` that say how a run is carried out, and don't decide its result.
 OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes"}
 OPERATION |= {"max_failures", "max_bad_steps", "views_on_device", "compile", "gpu_memory"}
 MOST_MIXED = 4096  # photographs from which the mixing of joined views is learnt
 LESION_STEPS_PER_STEP = 15
-URI_WITH_CREDENTIALS = re.compile(r"://[^/\s]*@|://[^/\s]*:\D\S*@|://\S*\?\S*=")
-LATER = "added after a release"  # marks a setting that older folders lack, and whose default changes nothing
-Item = TypeVar("Item")
-
-
-def _as_list(value: Any) -> Any:
-    """Takes `0.1` and `0.1,0.2` as well as `[0.1, 0.2]`."""
-    return value if isinstance(value, list | tuple) else [part.strip() for part in str(value).split(",")]
-
-
-Several = Annotated[tuple[Item, ...], BeforeValidator(_as_list)]
-
-
-def _ordered(span: tuple[float, ...]) -> tuple[float, ...]:
-    if len(span) != 2 or span[0] > span[1]:
-        raise ValueError("give the lowest value and then the highest, as in [0.1, 0.4]")
-    return span
-
-
-Span = Annotated[Several[Item], AfterValidator(_ordered)]
-
-
-class Section(BaseModel):
-    """A group of settings, which refuses unknown ones and can't be changed."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _holds_no_credentials(cls, value: Any) -> Any:
-        if isinstance(value, str) and URI_WITH_CREDENTIALS.search(value):
-            raise ValueError("settings are saved and tracked, so a URI in one can't hold credentials or options")
-        return value
-
-    def recorded(self, exclude: Any = None) -> dict[str, Any]:
-        """As a folder's record holds them. `LATER` settings are left out at their defaults, so older records match."""
-        tree = self.model_dump(mode="json", exclude=exclude)
-        self._drop_later_defaults(tree)
-        return tree
-
-    def _drop_later_defaults(self, tree: dict[str, Any]) -> None:
-        for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if LATER in field.metadata and value == field.default:
-                tree.pop(name, None)
-            elif isinstance(value, Section) and name in tree:
-                value._drop_later_defaults(tree[name])
-
-
-class PrepareSettings(Section):
-    """How photographs are stored in a dataset."""
-
-    long_side: Annotated[int, Field(ge=32, le=8192)] = 512
-    """Photographs are reduced to this many pixels on their long side, and never enlarged."""
-    crop_to_field: bool = False
-    """Cut away the surround of the field of view first."""
-
-
-class ClusterSettings(Section):
-    """How a job gets its machines."""
-
-    wait_seconds: PositiveFloat = 1200
-    """How long a job waits for the GPUs or CPUs that it asked for, before it fails."""
+LATER = None
 
 
 class ModelSettings(Section):
@@ -174,72 +101,6 @@ class FrequencySettings(Section):
     """Share of tokens that count as high-frequency."""
 
 
-class LesionKind(Section):
-    """How one kind of planted lesion looks. docs/lesions.md explains each value."""
-
-    radius: Span[Annotated[float, Field(gt=0, le=128)]]
-    contrast: Span[Annotated[float, Field(gt=0, le=1)]]
-    colour: Annotated[Several[Annotated[float, Field(ge=-2, le=2)]], Field(min_length=3, max_length=3)]
-    sharpness: Annotated[float, Field(ge=1, le=10)] = 2
-    roughness: Fraction = 0.3
-    clusters: Annotated[float, Field(ge=0, le=100)] = 2
-    cluster_size: Annotated[int, Field(ge=1, le=100)] = 1
-    reach: Annotated[float, Field(gt=0)] = 1.5
-
-
-@functools.cache
-def _built_in_lesions() -> dict[str, Any]:
-    return dict(yaml.safe_load(Path(__file__).with_name("lesions.yaml").read_bytes()))
-
-
-class LesionSettings(Section):
-    """The synthetic lesions that are planted in photographs."""
-
-    file: str | None = None
-    """A YAML file that [changes or adds kinds of lesion](lesions.md#your-own-kinds). It is read into `kinds`."""
-    kinds: dict[Name, LesionKind] = {}
-    """Changes to the built-in kinds, and further kinds, as in `lesions.kinds.dot.radius=1,3`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _completed(cls, given: Any) -> Any:
-        """The file's content takes its place, so that a run records it and no worker needs the file."""
-        if not isinstance(given, dict):
-            return given
-        layers = [given.get("kinds", {})]
-        if given.get("file"):
-            if not (file := workspace.source(str(given["file"]))).is_file():
-                raise ValueError(f"there is no file {file}")
-            try:
-                layers.insert(0, yaml.safe_load(file.read_bytes()))
-            except yaml.YAMLError as error:
-                raise ValueError(f"{file} is not valid YAML: {error}") from None
-        kinds: dict[str, Any] = {}
-        for layer in layers:
-            if not isinstance(layer, dict) or not all(isinstance(kind, dict) for kind in layer.values()):
-                raise ValueError("give each kind's name and values, as in dot: {radius: [1, 3]}, or a lesions.file")
-            kinds |= {name: (_built_in_lesions() | kinds).get(name, {}) | kind for name, kind in layer.items()}
-        for name, kind in kinds.items():
-            if missing := [key for key in ("radius", "contrast", "colour") if key not in kind]:
-                known = ", ".join(_built_in_lesions())
-                raise ValueError(f"'{name}' needs a {missing[0]}, since it is none of the built-in kinds: {known}")
-        return given | {"file": None, "kinds": kinds}
-
-    @model_validator(mode="after")
-    def _plants_something(self) -> Self:
-        if self.kinds and not self.planted():
-            raise ValueError("every kind has zero clusters, so nothing would be planted")
-        return self
-
-    def planted(self) -> dict[str, LesionKind]:
-        """The built-in kinds and the user's, in the order of their names."""
-        kinds = {name: LesionKind(**kind) for name, kind in _built_in_lesions().items()} | self.kinds
-        return {name: kinds[name] for name in sorted(kinds) if kinds[name].clusters}
-
-    def decisive(self) -> dict[str, Any]:
-        return {name: kind.recorded() for name, kind in self.planted().items()}
-
-
 class TermSettings(Section):
     """One term of the loss."""
 
@@ -265,13 +126,13 @@ class TeacherSettings(Section):
 class LossSettings(Section):
     """The terms of the loss, and their weights."""
 
-    reconstruction_weight: Annotated[NonNegativeFloat, LATER] = 1
+    reconstruction_weight: NonNegativeFloat = 1
     """Weight of reconstruction. Zero runs no decoder."""
     hmi_weight: NonNegativeFloat = 0.1
     """Weight of HighFreqMI. Zero runs no scoring and no teacher."""
     hmi_start: Annotated[float, Field(ge=0, lt=1)] = 0.4
     """Share of the run before HighFreqMI starts."""
-    hmi_second_image: Annotated[bool, LATER] = False
+    hmi_second_image: bool = False
     """Show HighFreqMI's teacher another augmentation than the student's, so that their colours don't match."""
     teacher_momentum: Fraction = 0.994
     """The teacher's first momentum. It rises to 1 along a cosine."""
@@ -279,35 +140,35 @@ class LossSettings(Section):
     """Weight of the auxiliary term."""
     aux_encoder: str = "start"
     """The frozen encoder of that term. `start` is the starting encoder."""
-    aux_image_size: Annotated[PositiveInt | None, LATER] = None
+    aux_image_size: PositiveInt | None = None
     """The size at which that encoder sees the photograph. Unset, its own, or `model.image_size` for `start`."""
-    aux_form: Annotated[Literal["mine", "regression"], LATER] = "mine"
+    aux_form: Literal["mine", "regression"] = "mine"
     """`mine` is the paper's critic. `regression` predicts that encoder's features by least squares."""
-    patch_weight: Annotated[NonNegativeFloat, LATER] = 0
+    patch_weight: NonNegativeFloat = 0
     """Weight of predicting the starting encoder's patch tokens, of the whole view. It doubles a step's work."""
-    blocks_weight: Annotated[NonNegativeFloat, LATER] = 0
+    blocks_weight: NonNegativeFloat = 0
     """Weight of predicting the starting encoder's [CLS] after each of its later blocks, from the student's patches."""
-    blocks_share: Annotated[float, Field(gt=0, le=1), LATER] = 0.75
+    blocks_share: Annotated[float, Field(gt=0, le=1)] = 0.75
     """Share of its blocks, counted from the last, that are predicted."""
-    lesions_weight: Annotated[NonNegativeFloat, LATER] = 0
+    lesions_weight: NonNegativeFloat = 0
     """Weight of finding [synthetic lesions](lesions.md), which are planted in the student's view."""
-    lesions_share: Annotated[float, Field(gt=0, le=1), LATER] = 0.5
+    lesions_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """Share of the views that get lesions."""
-    start_views_weight: Annotated[NonNegativeFloat, LATER] = 0
+    start_views_weight: NonNegativeFloat = 0
     """Weight of predicting the features that the starting ViT's [joined views](pretraining.md#joined-views) give."""
-    start_views_components: Annotated[PositiveInt, LATER] = 128
+    start_views_components: PositiveInt = 128
     """How many principal components of those features are predicted."""
-    start_views_whitening: Annotated[Fraction, LATER] = 0.5
+    start_views_whitening: Fraction = 0.5
     """How far they are evened out, from 0 to 1, so that the strongest don't drown the rest."""
-    teachers: Annotated[dict[Name, TeacherSettings], LATER] = {}
+    teachers: dict[Name, TeacherSettings] = {}
     """[Encoders to learn from](pretraining.md#learning-from-other-encoders), each with `encoder`, `view`, `weight`."""
     bound: Bound = "donsker-varadhan"
     """The bound on mutual information: `donsker-varadhan` (equation 3) or `infonce` (per row)."""
-    standardise_pairs: Annotated[bool, LATER] = False
+    standardise_pairs: bool = False
     """Z-score the critics' inputs over the batch, so that they can tell apart features that differ only slightly."""
     normalise_targets: bool = True
     """Give each target patch zero mean and unit variance."""
-    custom: Annotated[dict[str, TermSettings], LATER] = {}
+    custom: dict[str, TermSettings] = {}
     """[Your own objectives](pretraining.md#your-own-objective), each with `objective`, `weight`, `start`, `options`."""
 
     @field_validator("custom", mode="before")
@@ -369,7 +230,7 @@ class OptimizerSettings(Section):
     """The peak rate of the decoder and critics. Unset, it is `lr`."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
     """Factor on the rate for each encoder layer further from the output."""
-    frozen_share: Annotated[float, Field(ge=0, lt=1), LATER] = 0
+    frozen_share: Annotated[float, Field(ge=0, lt=1)] = 0
     """Share of the encoder's blocks, from the first, that never train. With any, nor does the patch embedding."""
     freeze_encoder: Annotated[float, Field(ge=0, lt=1)] = 0
     """Share of the run in which the encoder is frozen."""
@@ -398,7 +259,7 @@ class TrainSettings(Section):
     """Also train on photographs of the validation and test splits."""
     data_fraction: Annotated[float, Field(gt=0, le=1)] = 1
     """Train on this random share of the photographs. With one seed, a larger share only adds to a smaller one."""
-    oversampling: Annotated[int, Field(ge=1, le=4), LATER] = 1
+    oversampling: Annotated[int, Field(ge=1, le=4)] = 1
     """Cut each view from the photograph at this many times `model.image_size`, so that small crops stay sharp."""
     batch_size: PositiveInt = 768
     """Photographs per step, over all workers."""
@@ -446,11 +307,11 @@ class JoinedViewSettings(Section):
 
     join: bool = False
     """Make `RUN/encoder` read several blocks, the optic disc, and a lesion network that the run also trains."""
-    textures: Annotated[bool, LATER] = False
+    textures: bool = False
     """Also look closely at the macula, and read each view's texture: the covariance of its patch tokens."""
-    train_vit: Annotated[bool, LATER] = True
+    train_vit: bool = True
     """False leaves the ViT as it starts. The settings that say how it is trained are then unused."""
-    keep_start: Annotated[bool, LATER] = False
+    keep_start: bool = False
     """Let the starting ViT read the views, and add the trained one beside it. Otherwise the trained one reads them."""
     lesion_steps: PositiveInt = 1500
     """The lesion network's steps, but at most 15 for each of `train.steps`, if that is set."""
@@ -468,34 +329,25 @@ class JoinedViewSettings(Section):
         return self
 
 
-class TrackingSettings(Section):
-    """What goes to MLflow."""
-
-    experiment: Annotated[str, Field(min_length=1)] = "retlab"
-    """The MLflow experiment."""
-    pictures: bool | None = None
-    """Log pictures that show photographs. Unset, only synthetic ones."""
-
-
 class PretrainSettings(Section):
     """All the settings of a pre-training run."""
 
     seed: Seed = 0
     """Decides the random weights, order, augmentation and masks."""
-    separate_patient_ids: Annotated[bool, LATER] = False
+    separate_patient_ids: bool = False
     """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
-    allow_pretraining_overlap: Annotated[bool, LATER] = False
+    allow_pretraining_overlap: bool = False
     """Let --eval score patients whom the start or a teacher saw without their labels."""
     prepare: PrepareSettings = PrepareSettings()
     model: ModelSettings = ModelSettings()
     augment: AugmentSettings = AugmentSettings()
     frequency: FrequencySettings = FrequencySettings()
-    lesions: Annotated[LesionSettings, LATER] = LesionSettings()
+    lesions: LesionSettings = LesionSettings()
     loss: LossSettings = LossSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     train: TrainSettings = TrainSettings()
-    export: Annotated[ExportSettings, LATER] = ExportSettings()
-    views: Annotated[JoinedViewSettings, LATER] = JoinedViewSettings()
+    export: ExportSettings = ExportSettings()
+    views: JoinedViewSettings = JoinedViewSettings()
     tracking: TrackingSettings = TrackingSettings()
     cluster: ClusterSettings = ClusterSettings()
 
@@ -533,4 +385,6 @@ class PretrainSettings(Section):
         tree = self.recorded({"train": OPERATION, "tracking": True, "cluster": True})
         for name, term in self.loss.custom.items():
             tree["loss"]["custom"][name]["code"] = term.code()
-        return tree | ({"lesions": self.lesions.decisive()} if self.loss.lesions_weight or self.learns_views else {})
+        if self.loss.lesions_weight or self.learns_views:
+            tree["lesions"] = self.lesions.decisive()
+        return tree

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ImageOps
 
-from retlab.config.settings import LesionKind
+from retlab.config.lesions import LesionKind
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import decode_stored
 

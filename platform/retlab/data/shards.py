@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from retlab.config.settings import PrepareSettings
+from retlab.config.common import PrepareSettings
 from retlab.data.copies import signature
 from retlab.data.decoding import Photograph, Unreadable, reduced_size
 from retlab.data.field_of_view import WHOLE_FRAME, Box, FieldOfView, find_field, in_pixels

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from retlab.config.settings import Precision
+from retlab.config.section import Precision
 
 CPU_BFLOAT16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import re
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -16,15 +15,20 @@ from pathlib import Path
 from typing import Any
 
 from retlab.errors import UserError
+from retlab.io import migrations
 from retlab.io.leases import LEASE_PREFIX, sole_writer
 from retlab.io.storage import PARTIAL_SUFFIX, Location
 
 RECORD = "retlab.json"
 FORMAT_VERSIONS = {"dataset": 1, "run": 1, "evaluation": 1, "search": 1, "analysis": 1, "replication": 1}
 FORMAT_VERSIONS |= {"fit": 1, "validation": 1, "similar": 1}
-IDENTITY_VERSION = "identity_version"  # a key among a record's inputs, which earlier releases didn't write
-LATER_INPUTS = ("weights", "scored")  # nor did they write these
 PACKAGES = ("retlab", "ray", "torch", "timm", "kornia", "numpy", "pillow", "pyarrow", "scikit-learn", "mlflow")
+
+
+class RecordedSettings(dict[str, Any]):
+    """A job's settings among its inputs. A record that is older than a setting is taken to have that one's default."""
+
+    defaults: Mapping[str, Any] = {}
 
 
 @dataclass
@@ -40,7 +44,21 @@ class Record:
 
     @property
     def is_from_earlier_release(self) -> bool:
-        return IDENTITY_VERSION not in self.inputs
+        return migrations.IDENTITY_VERSION not in self.inputs
+
+    def changes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+        """The stored and the given value, by dotted name, wherever they differ. Only the given inputs are compared."""
+        comparable = migrations.comparable_inputs(self, json.loads(json.dumps(inputs)))
+        now = flatten(comparable)
+        defaults = {key: value.defaults for key, value in inputs.items() if isinstance(value, RecordedSettings)}
+        before = {name: default for name, default in flatten(defaults).items() if name in now}
+        before |= flatten({key: self.inputs.get(key) for key in comparable})
+        changes = {}
+        for name in sorted(before.keys() | now.keys()):
+            is_unused_addition = name in inputs and name not in self.inputs and not now.get(name)
+            if before.get(name) != now.get(name) and not is_unused_addition:
+                changes[name] = (before.get(name), now.get(name))
+        return changes
 
     def write(self, folder: Location) -> None:
         (folder / RECORD).write_json(asdict(self))
@@ -78,14 +96,9 @@ def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> R
         return None
     if record.kind != kind:
         raise UserError(f"{folder} holds a retlab {record.kind}, not a retlab {kind}. Choose another --out.")
-    if record.is_from_earlier_release:
-        inputs = {key: unrefined(value) for key, value in inputs.items() if key not in LATER_INPUTS}
-    before = flatten({key: record.inputs.get(key) for key in inputs})
-    now = flatten(json.loads(json.dumps(inputs)))
     changes = [
-        f"  {key.removeprefix('settings.')}: {before.get(key)} there, {now.get(key)} now"
-        for key in sorted(before.keys() | now.keys())
-        if before.get(key) != now.get(key)
+        f"  {name.removeprefix('settings.')}: {before} there, {now} now"
+        for name, (before, now) in record.changes(inputs).items()
     ]
     if changes:
         remedy = "Choose another --out, or repeat the earlier command to resume it."
@@ -97,7 +110,7 @@ def claim(folder: Location, kind: str, inputs: Mapping[str, Any]) -> Record:
     """The folder's record, written now if the folder is new."""
     record = existing_record(folder, kind, inputs)
     if record is None:
-        record = Record(kind, FORMAT_VERSIONS[kind], {**inputs, IDENTITY_VERSION: 2}, provenance())
+        record = Record(kind, FORMAT_VERSIONS[kind], {**inputs, migrations.IDENTITY_VERSION: 2}, provenance())
         record.write(folder)
     return record
 
@@ -127,13 +140,8 @@ def fingerprint(value: Any) -> str:
 
 
 def refined(digest: str, further: Any) -> str:
-    """An identity of two parts: the `digest` that earlier releases recorded, and all else that decides a result."""
+    """An identity in two parts: the `digest` of a thing's content, and one of all else that decides its results."""
     return f"{digest}+{fingerprint(further)[:12]}"
-
-
-def unrefined(value: Any) -> Any:
-    """As an earlier release recorded it: each identity in it has only its first part."""
-    return json.loads(re.sub(r'(?<=[0-9a-f]{20})\+[0-9a-f]{12}"', '"', json.dumps(value)))
 
 
 def provenance() -> dict[str, Any]:

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors import SafetensorError
 from safetensors.numpy import load
 
-from retlab.config.settings import PrepareSettings
+from retlab.config.common import PrepareSettings
 from retlab.data.photographs import decode_stored, encode_jpeg
 from retlab.data.shards import reduce_photograph
 from retlab.data.tasks import Task

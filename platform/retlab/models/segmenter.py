@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from retlab.config.settings import PrepareSettings
+from retlab.config.common import PrepareSettings
 from retlab.data.annotations import Mask
 from retlab.data.field_of_view import field_mask
 from retlab.data.photographs import decode_stored, encode_jpeg

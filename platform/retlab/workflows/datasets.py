@@ -10,7 +10,8 @@ import pyarrow as pa
 from retlab.cluster.connection import Cluster
 from retlab.cluster.shared_storage import require_shared
 from retlab.cluster.tasks import map_items
-from retlab.config.settings import PrepareSettings, PretrainSettings
+from retlab.config.common import PrepareSettings
+from retlab.config.settings import PretrainSettings
 from retlab.data.audit import audit
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import MANIFEST, Dataset

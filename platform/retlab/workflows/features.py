@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from retlab.cluster.actors import map_rows
 from retlab.cluster.connection import Cluster
 from retlab.config.features import EncoderOptions, FeatureSettings
-from retlab.config.settings import Device, Precision
+from retlab.config.section import Device, Precision
 from retlab.data.alterations import Alteration
 from retlab.data.augment import Augmentation
 from retlab.data.corpus import Corpus

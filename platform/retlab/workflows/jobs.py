@@ -9,6 +9,7 @@ from typing import Any
 
 from retlab import tracking
 from retlab.cluster.stop_signals import deferred_stop
+from retlab.io import migrations
 from retlab.io.records import Record, claimed, existing_record
 from retlab.io.storage import Location
 from retlab.reports.terminal import never_silent, say, warn
@@ -68,4 +69,4 @@ def run_job(
                 record.write(folder)
                 for name in scratch:
                     (folder / name).remove()
-    return dict(summary_file.read_json()) if summary_file.is_file() else {}
+    return migrations.upgraded_summary(kind, summary_file.read_json()) if summary_file.is_file() else {}

@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 from retlab.cluster.connection import Cluster
 from retlab.cluster.one_device import on_one_device
 from retlab.config.lesion_network import LesionNetworkSettings
-from retlab.config.settings import Device
+from retlab.config.section import Device
 from retlab.data.corpus import Corpus
 from retlab.data.provenance import Provenance, record_training
 from retlab.data.selection import Selection

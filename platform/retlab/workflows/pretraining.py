@@ -31,7 +31,8 @@ from retlab.encoders.joined import INPUT
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
-from retlab.io.records import Record, read_record, unrefined
+from retlab.io.migrations import unrefined
+from retlab.io.records import Record, read_record
 from retlab.io.storage import Location
 from retlab.pipeline.data import warm_up
 from retlab.pipeline.workers import run_workers

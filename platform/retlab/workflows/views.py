@@ -18,7 +18,8 @@ from safetensors.torch import load, save
 from retlab.cluster.actors import map_rows
 from retlab.cluster.connection import Cluster
 from retlab.cluster.one_device import on_one_device
-from retlab.config.settings import MOST_MIXED, Device, Precision
+from retlab.config.section import Device, Precision
+from retlab.config.settings import MOST_MIXED
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.data.selection import Selection

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from retlab.config.lesions import LesionKind, LesionSettings
 from retlab.config.loading import load_recipe, resolve
-from retlab.config.settings import LesionKind, LesionSettings, PretrainSettings
+from retlab.config.settings import PretrainSettings
 from retlab.data.lesions import in_cells, plant
 from retlab.errors import UserError
 

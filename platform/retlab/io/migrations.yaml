@@ -1,5 +1,10 @@
-# What recipes' names meant in earlier releases, by which the runs and searches that were begun then are recognised.
-- small: {extends: views}
+# What recipes' names meant in earlier releases. By these, the runs and searches that were begun then are recognised.
+# Each entry is one past meaning, and a recipe that it leaves out is today's. Before a recipe changes, it goes here.
+
+# ab6ba27
+- small: &small
+    extends: small-vit
+    views: {join: true, textures: true, train_vit: false, features: 1024}
   base: {extends: base-vit, views: {join: true, textures: true, features: 1024}}
   demo: &demo
     model:
@@ -18,6 +23,10 @@
     extends: *demo
     train: {epochs: 10}
     views: {join: true, textures: true, lesion_steps: 250, lesion_width: 12, features: 128}
-- small: {extends: views, views: {train_vit: true}}  # as it became when a setting said how to train the ViT
+
+# ab6ba27, where a setting said how to train the ViT
+- small: {extends: *small, views: {train_vit: true}}
+
+# f53be84
 - small: {extends: small-vit}
   base: {extends: base-vit}

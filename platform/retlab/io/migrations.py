@@ -1,0 +1,146 @@
+"""All that retlab knows about what its earlier releases stored. Their folders are upgraded as they are read.
+
+The releases are commits f53be84 (the first) and ab6ba27. tests/samples holds what they wrote. No other module has a
+branch for an older format: it hands what it has read to a function here, and gets back today's form.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from retlab.errors import UserError
+from retlab.io.storage import Location
+
+if TYPE_CHECKING:
+    from retlab.data.dataset import Dataset
+    from retlab.io.records import Record
+
+Json = dict[str, Any]
+
+# Records and identities
+
+IDENTITY_VERSION = "identity_version"  # a key among a record's inputs, which neither release wrote
+UNRECORDED_INPUTS = ("weights", "scored")  # nor did they write these
+
+
+def comparable_inputs(record: Record, inputs: Json) -> Json:
+    """A job's inputs as far as the record can tell them. What a release didn't record can't be made up for."""
+    if not record.is_from_earlier_release:
+        return inputs
+    return {key: unrefined(value) for key, value in inputs.items() if key not in UNRECORDED_INPUTS}
+
+
+def unrefined(value: Any) -> Any:
+    """Any JSON value, with each identity of `records.refined` cut to its first part, as the releases stored it."""
+    return json.loads(re.sub(r'(?<=[0-9a-f]{20})\+[0-9a-f]{12}"', '"', json.dumps(value)))
+
+
+def keeps_its_photographs(job: Record | None) -> bool:
+    """Whether a job holds a release's results, and so goes on scoring the photographs that the release chose.
+
+    An unfinished evaluation holds some. An unfinished `fit` or `validate` starts again.
+    """
+    return job is not None and job.is_from_earlier_release and (job.complete or job.kind == "evaluation")
+
+
+def may_have_labels(dataset: Record, labels: str) -> bool:
+    """Whether a cached dataset may be of the labels with this digest. The first release digested them otherwise."""
+    is_from_first_release = "without_patient" not in dataset.details
+    return is_from_first_release or dataset.inputs["labels"] == labels
+
+
+def refuse_other_classes(job: Location, record: Record | None, datasets: Sequence[Dataset]) -> None:
+    """The releases didn't record which class was the positive one, but the job's models tell."""
+    if record is None or not record.is_from_earlier_release:
+        return
+    tasks = {(dataset.name, name): task for dataset in reversed(datasets) for name, task in dataset.tasks.items()}
+    models = [job / "model", *(job / "models" / name for name in (job / "models").names())]
+    for file in (model / "model.json" for model in models):
+        about = file.read_json() if file.is_file() else {}
+        if about.get("format_version") != 1:  # a segmenter, or a model that was written since
+            continue
+        stored = about["task"]
+        task = tasks.get((about["dataset"], stored["name"]))
+        if task and task.kind == "binary" and list(task.classes) == stored["classes"][::-1]:
+            raise UserError(
+                f"{job} was made differently: the positive class of {task.name} was {stored['classes'][1]} there, "
+                f"and is {task.classes[1]} now. Choose another --out."
+            )
+
+
+def refuse_refitted_model(validation: Location, record: Record | None, model: Location) -> None:
+    """The releases knew a model by its head alone. One that is younger than its validation is another model."""
+    if record is None or not record.is_from_earlier_release:
+        return
+    about = (model / "model.json").read_json()
+    if about["format_version"] != 1 or about["provenance"]["created"] > record.provenance["created"]:
+        raise UserError(f"{validation} validated a model that has been fitted again since. Choose another --out.")
+
+
+# Recipes
+
+
+def earlier_recipes() -> list[Mapping[str, Json]]:
+    """Each past meaning of the built-in recipes' names, for `load_recipe`."""
+    return list(yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes()))
+
+
+# Results
+
+
+def upgraded_summary(kind: str, stored: Json) -> Json:
+    """A job's `summary.json`. The first release's searches had no intervals, and its leaderboards no `labels`."""
+    if kind == "search":
+        return {"won": stored["best_score"] > stored["reference_score"]} | stored
+    if kind == "evaluation":
+        rows = [{"labels": f"{row['protocol']} {row['budget']}"} | row for row in stored["leaderboard"]]
+        return stored | {"leaderboard": rows}
+    return stored
+
+
+def discard_fits_of_other_folds(evaluation: Location, folds: Mapping[Location, int]) -> None:
+    """The first release cross-validated on a test split that had no training split beside it.
+
+    `folds` is the number that each cell's file of predictions should hold.
+    """
+    for file, count in folds.items():
+        if file.is_file() and len(file.read_table(["fold"])["fold"].unique()) != count:
+            (evaluation / "cells").remove()
+            (evaluation / "models").remove()
+
+
+# Models and encoders
+
+
+def upgraded_model(manifest: Json) -> Json:
+    """A `model.json` of format 1 (a classifier) or 100 (a segmenter), in format 2. Any other is left as it is."""
+    kind = manifest.get("kind", "classifier")
+    if (kind, manifest["format_version"]) not in (("classifier", 1), ("segmenter", 100)):
+        return manifest
+    encoder = {"readout": "cls"} | manifest["encoder"]  # the first release had no other read-out
+    return manifest | {"format_version": 2, "kind": kind, "encoder": encoder}
+
+
+def upgraded_model_digest(stored: str, current: str) -> str:
+    """The digest in the `model` column of predictions. The releases wrote only its part before the plus."""
+    return current if stored == current.partition("+")[0] else stored
+
+
+POOLED_PARTS = {"whole": 1, "disc": 0.5, "lesions": 0.4}
+TEXTURED_PARTS = {"whole": 0.3, "whole texture": 1, "disc texture": 0.3, "macula texture": 0.5, "lesions": 0.45}
+
+
+def upgraded_joined_views(entry: Json) -> Json:
+    """The entry for joined views in an encoder's `config.json`. ab6ba27 didn't list the parts with their weights."""
+    if "parts" in entry:
+        return entry
+    weights = TEXTURED_PARTS if entry.get("textures") else POOLED_PARTS
+    absent = {part for part in ("disc", "lesions") if not entry[part]}
+    parts = [[part, weight] for part, weight in weights.items() if part not in absent]
+    return {"textures": False, "mixed": False, "start": False} | entry | {"parts": parts}
