@@ -6,6 +6,7 @@ import functools
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from retlab.data.copies import Signatures, as_signatures, independent_units
 from retlab.data.read_plan import Indices
@@ -16,6 +17,7 @@ from retlab.io.records import Record, fingerprint, read_record, refined
 from retlab.io.storage import Location
 
 MANIFEST = "manifest.parquet"
+GRADERS = "graders.parquet"  # a row for each photograph and grader: `path`, `grader` and the label columns
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,12 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Its identity: the contents, the tasks with their positive classes, the masks, and the files' names."""
+        """Its identity: the contents, the tasks with their positive classes, the masks, file names and graders."""
         tasks = [[task.name, task.kind, task.columns, task.values, task.classes] for task in self.tasks.values()]
         stored_as = self.record.inputs["settings"]
         paths = self.manifest["path"].to_pylist()
-        return refined(self.contents, [tasks, self._mask_digests(), paths, self.layout, stored_as])
+        graders = [[name, labels.to_pydict()] for name, labels in self.graders.items()]
+        return refined(self.contents, [tasks, self._mask_digests(), paths, self.layout, stored_as, *graders])
 
     @functools.cached_property
     def manifest(self) -> pa.Table:
@@ -73,8 +76,32 @@ class Dataset:
         names: list[str] = self.manifest.column_names
         return names[names.index("eye") : names.index("group")]
 
+    @property
+    def has_visits(self) -> bool:
+        """Whether it was prepared with `--visit`. A label or a kept column that is named `visit` doesn't count."""
+        return "visit" in self.manifest.column_names and "visit" not in self.label_columns
+
+    @property
+    def visits(self) -> list[str | None]:
+        """Each photograph's visit: a date as 2021-03-04, a number or a name. None where it isn't known."""
+        return self.manifest["visit"].to_pylist() if self.has_visits else [None] * len(self.manifest)
+
+    @functools.cached_property
+    def graders(self) -> dict[str, pa.Table]:
+        """Each grader's own label columns, in the manifest's order. The manifest has the majority's."""
+        if not self.record.details.get("graders"):
+            return {}
+        gradings = (self.folder / GRADERS).read_table()
+        tables = {}
+        for grader in self.record.details["graders"]:
+            own = gradings.filter(pc.field("grader") == grader)
+            rows = pc.index_in(self.manifest["path"], own["path"])  # null for what they didn't grade
+            tables[grader] = own.drop_columns(["path", "grader"]).take(rows)
+        return tables
+
     @functools.cached_property
     def units(self) -> Indices:
+        """A number that each photograph shares with its copies and its patient's others, over all visits."""
         return independent_units(self.manifest["group"].to_pylist(), self.manifest["patient"].to_pylist())
 
     def signatures(self) -> Signatures:
