@@ -6,8 +6,8 @@ import pytest
 from ray import cloudpickle
 
 import retlab
+from retlab.cluster.object_store import Shared
 from retlab.cluster.resources import WorkerPlan
-from retlab.cluster.tasks import Shared
 from retlab.config.loading import load_recipe
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset

@@ -42,7 +42,7 @@ def map_rows(
     if without_ray_up_to is None:
         capacity = cluster.capacity_for(device)
         on_own_cpus = capacity.local_cores and not capacity.uses_gpu(device)
-        has_one_actor = cluster.can_spare_ray() and capacity.cores <= THREADS_PER_CPU_ACTOR
+        has_one_actor = not cluster.has_ray() and capacity.cores <= THREADS_PER_CPU_ACTOR
         without_ray_up_to = 0 if not on_own_cpus else count if has_one_actor else FASTER_THAN_AN_ACTOR
     done, kind = 0, device_without_ray(device, count, without_ray_up_to)
     if kind and device == "auto" and os.environ.get("RAY_ADDRESS"):

@@ -53,9 +53,9 @@ class Cluster(contextlib.ExitStack):
                 signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack dump
         quieten_ray()
 
-    def can_spare_ray(self) -> bool:
-        """Whether no Ray is running or named, so that short work is finished sooner in this process."""
-        return not ray.is_initialized() and not os.environ.get("RAY_ADDRESS")
+    def has_ray(self) -> bool:
+        """Whether a Ray is running in this process, or RAY_ADDRESS names one."""
+        return ray.is_initialized() or bool(os.environ.get("RAY_ADDRESS"))
 
     def is_local(self) -> bool:
         """Whether this is retlab's own Ray on one machine, started or not."""
@@ -70,7 +70,7 @@ class Cluster(contextlib.ExitStack):
         """What a job can count on, with the nodes that an autoscaler may add."""
         if self._capacity:
             return self._capacity
-        if ray.is_initialized() or os.environ.get("RAY_ADDRESS"):
+        if self.has_ray():
             self.connect()
         if not ray.is_initialized() or LOCAL_MARK in ray.nodes()[0]["Resources"]:
             self._capacity = local_capacity()

@@ -27,9 +27,13 @@ class Gpu:
     memory_gib: float
 
 
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true", "yes")
+
+
 def is_rehearsal() -> bool:
     """GPUs are planned, requested and reserved, but the CPU computes."""
-    return os.environ.get("RETLAB_REHEARSE_GPUS", "").strip().lower() in ("1", "true", "yes")
+    return is_switched_on("RETLAB_REHEARSE_GPUS")
 
 
 def cuda_fault() -> str | None:

@@ -10,7 +10,7 @@ from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from retlab.cluster.background import POLL_SECONDS, in_background
 from retlab.cluster.connection import Cluster, explained_failures
@@ -89,6 +89,23 @@ def ask_each_worker(cluster: Cluster, plan: WorkerPlan, question: Callable[[], F
         task = ray.remote(num_cpus=1, num_gpus=int(plan.use_gpu), max_retries=0)(question)
         places = [PlacementGroupSchedulingStrategy(group, index) for index in range(plan.workers)]
         return list(ray.get([task.options(scheduling_strategy=place).remote() for place in places]))
+
+
+def ask_other_nodes(question: Callable[[], Found]) -> Iterator[tuple[str, Found]]:
+    """The address and the answer of each node that can run tasks, apart from this one and any that has just gone."""
+    own_id = ray.get_runtime_context().get_node_id()
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    nodes = [node for node in nodes if node["NodeID"] != own_id]
+    task = ray.remote(num_cpus=0, max_retries=0)(question)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    answers = [task.options(scheduling_strategy=place).remote() for place in places]
+    for node, answer in zip(nodes, answers, strict=True):
+        try:
+            yield node["NodeManagerAddress"], ray.get(answer)
+        except ray.exceptions.RayTaskError:
+            raise
+        except ray.exceptions.RayError:
+            continue
 
 
 @contextlib.contextmanager

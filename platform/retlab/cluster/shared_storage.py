@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from retlab.cluster.connection import Cluster
-from retlab.cluster.tasks import ask_nodes, other_nodes
+from retlab.cluster.reservations import ask_other_nodes
 from retlab.errors import UserError, first_line
 from retlab.io.records import fingerprint
 from retlab.io.storage import PARTIAL_SUFFIX, Location
@@ -31,15 +31,13 @@ def require_shared(cluster: Cluster, reads: Iterable[Location] = (), writes: Ite
         for location in reads + writes:
             if location.is_local and not is_network_mount(location) and not is_declared_shared(location):
                 raise UserError(f"{location} is on this node's own disk, and the cluster will add nodes.\n{REMEDY}")
-    if not (nodes := other_nodes()):
-        return
     with contextlib.ExitStack() as markers:
         probes = {location: location for location in reads}
         for location in writes:
             probes[location] = marker = _nearest_folder(location) / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
             marker.write_bytes(b"")
             markers.callback(marker.remove)
-        _compare(probes, nodes)
+        _compare(probes)
 
 
 def is_declared_shared(location: Location) -> bool:
@@ -53,24 +51,24 @@ def is_network_mount(location: Location, table: Path = Path("/proc/mounts")) -> 
     return bool(above) and above[max(above, key=len)].startswith(NETWORK_FILESYSTEMS)
 
 
-def _compare(probes: dict[Location, Location], nodes: list[dict]) -> None:
-    def view(probe: Location) -> str:
+def _compare(probes: dict[Location, Location]) -> None:
+    def sight(probe: Location) -> str:
         if probe.is_local and probe.is_dir():
             return fingerprint([name for name in probe.names() if not name.startswith(".")])
         return str(probe.exists())
 
     def look() -> dict[Location, str]:
         """Sent by value, so that the nodes import little."""
-        views = {}
+        sights = {}
         for location, probe in probes.items():
             try:
-                views[location] = view(probe)
+                sights[location] = sight(probe)
             except Exception as error:
-                views[location] = f": {first_line(error)}"
-        return views
+                sights[location] = f": {first_line(error)}"
+        return sights
 
-    ours = {where: view(probe) for where, probe in probes.items()}
-    for address, theirs in ask_nodes(nodes, look):
+    ours = {where: sight(probe) for where, probe in probes.items()}
+    for address, theirs in ask_other_nodes(look):
         for location, seen in theirs.items():
             if seen != ours[location]:
                 reason = seen if seen.startswith(":") else "."

@@ -7,37 +7,17 @@ import pickle
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from threadpoolctl import threadpool_limits
 
 from retlab.cluster.connection import Cluster, explained_failures, limit_ray_data
-from retlab.cluster.plugins import send_plugins_by_value, with_plugins
+from retlab.cluster.object_store import Shared
+from retlab.cluster.plugins import with_plugins
 from retlab.cluster.reservations import ONE_CPU, Shortage, wait_for
 
 Value = TypeVar("Value")
-
-
-class Shared(Generic[Value]):
-    """A value in Ray's object store, which each node fetches once. Until Ray runs, it stays in this process."""
-
-    def __init__(self, value: Value) -> None:
-        self._held = [value]
-        self._reference: Any = None
-        if ray.is_initialized():
-            self.reference()
-
-    def reference(self) -> Any:
-        if self._held:
-            send_plugins_by_value()
-            self._reference = ray.put(self._held.pop())
-        return self._reference
-
-    def get(self) -> Value:
-        value: Value = self._held[0] if self._held else ray.get(self._reference)
-        return value
 
 
 def run_tasks(
@@ -48,7 +28,7 @@ def run_tasks(
     Each task has a core and one thread, so that results don't depend on the machine's size. Work that `is_short`
     may run on threads, so it must leave its arguments and torch's random state alone.
     """
-    if is_short and cluster.can_spare_ray():
+    if is_short and not cluster.has_ray():
         yield from _on_threads(cluster, function, calls)
         return
 
@@ -70,7 +50,7 @@ def map_items(
     cluster: Cluster, function: Callable[[Value], object], items: Sequence[Value], is_short: bool = False
 ) -> Iterator[int]:
     """Call `function` on each item through Ray Data, one to a core. Yields each item's place once it is done."""
-    if is_short and cluster.can_spare_ray():
+    if is_short and not cluster.has_ray():
         yield from (place for place, _ in enumerate(_on_threads(cluster, function, zip(items))))
         return
     wait_for(cluster, ONE_CPU)
@@ -99,22 +79,3 @@ def _on_threads(cluster: Cluster, function: Callable[..., Value], calls: Iterabl
         pool = ThreadPoolExecutor(cluster.capacity().cores)
         end.callback(pool.shutdown, cancel_futures=True)
         yield from pool.map(run, calls)
-
-
-def other_nodes() -> list[dict[str, Any]]:
-    """Those that are up and can run tasks, apart from this one."""
-    own = ray.get_runtime_context().get_node_id()
-    return [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU") and node["NodeID"] != own]
-
-
-def ask_nodes(nodes: Sequence[dict[str, Any]], question: Callable[[], Value]) -> Iterator[tuple[str, Value]]:
-    """Each node's address and answer. One that has just gone is left out."""
-    task, pinned = ray.remote(num_cpus=0, max_retries=0)(question), NodeAffinitySchedulingStrategy
-    answers = [task.options(scheduling_strategy=pinned(node["NodeID"], soft=False)).remote() for node in nodes]
-    for node, answer in zip(nodes, answers, strict=True):
-        try:
-            yield node["NodeManagerAddress"], ray.get(answer)
-        except ray.exceptions.RayTaskError:
-            raise
-        except ray.exceptions.RayError:
-            continue

@@ -11,7 +11,7 @@ from typing import Literal
 
 from retlab import tracking
 from retlab.cluster.connection import Cluster
-from retlab.cluster.tasks import ask_nodes, other_nodes
+from retlab.cluster.reservations import ask_other_nodes
 from retlab.errors import RetlabError, UserError, first_line
 from retlab.io.records import package_versions
 from retlab.io.storage import PARTIAL_SUFFIX, Location
@@ -92,7 +92,7 @@ def check_credentials(cluster: Cluster) -> str:
 
 def check_versions(cluster: Cluster) -> str:
     ours = package_versions()
-    answers = [] if cluster.is_local() else list(ask_nodes(other_nodes(), package_versions))
+    answers = [] if cluster.is_local() else list(ask_other_nodes(package_versions))
     for address, theirs in answers:
         if differ := [name for name in ours if name != "retlab" and theirs.get(name) != ours[name]]:
             found = ", ".join(f"{name} {theirs.get(name, 'missing')} against {ours[name]} here" for name in differ)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from retlab.cluster.connection import Cluster
-from retlab.cluster.one_device import on_one_device
+from retlab.cluster.on_device import on_one_device
 from retlab.cluster.resources import WorkerPlan
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from retlab.cluster.connection import Cluster
-from retlab.cluster.tasks import run_tasks
+from retlab.cluster.mapping import map_calls
+from retlab.cluster.placement import Workload
 from retlab.data.inventory import Inventory
 from retlab.data.mask_reading import Legends, Surveyed, legends_of, survey_masks
 from retlab.reports.terminal import progress_bar
-
-WITHOUT_RAY = 2000  # photographs, whose masks threads read sooner than Ray would start
 
 
 def mask_legends(cluster: Cluster, inventory: Inventory) -> Legends:
@@ -18,7 +17,7 @@ def mask_legends(cluster: Cluster, inventory: Inventory) -> Legends:
     calls = [(inventory.source / path, list(files)) for path, files in inventory.masks.items()]
     surveyed: Surveyed = {}
     with progress_bar("Surveying masks", len(calls)) as advance:
-        for done, found in enumerate(run_tasks(cluster, survey_masks, calls, len(calls) <= WITHOUT_RAY), 1):
+        for done, found in enumerate(map_calls(cluster, survey_masks, calls, Workload("files", len(calls))), 1):
             surveyed |= found
             advance(done, "")
     legends, notes = legends_of(inventory.masks, surveyed, inventory.mask_options)

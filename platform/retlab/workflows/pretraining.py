@@ -15,9 +15,9 @@ import torch
 from retlab import tracking
 from retlab.cluster.compat import keep_ray_data_statistics_here
 from retlab.cluster.connection import Cluster
+from retlab.cluster.object_store import Shared, held_in_memory
+from retlab.cluster.placement import Workload, needs_ray
 from retlab.cluster.resources import WorkerPlan, plan_training
-from retlab.cluster.shards import held_in_memory
-from retlab.cluster.tasks import Shared
 from retlab.config.loading import to_yaml
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
@@ -54,8 +54,6 @@ from retlab.workflows.training_worker import TrainingJob
 
 if TYPE_CHECKING:
     from retlab.workflows.validation import Validation
-
-IMAGES_WITHOUT_RAY = 5000  # which one thread streams in about the time that Ray Data takes to start
 
 
 class PretrainingSession:
@@ -189,9 +187,10 @@ class PretrainingSession:
             yield tracked
 
     def _reserve(self, schedule: Schedule, corpus: Corpus) -> Hardware:
-        is_short = schedule.steps * self.settings.train.batch_size <= IMAGES_WITHOUT_RAY
-        is_alone = self.resources.workers == 1 and not self.resources.use_gpu and not self.resources.on_mps
-        if is_short and is_alone and self.cluster.can_spare_ray() and all(one.is_local for one in corpus.folders):
+        images = Workload("stored", schedule.steps * self.settings.train.batch_size)
+        is_one_cpu_worker = self.resources.workers == 1 and not (self.resources.use_gpu or self.resources.on_mps)
+        is_on_disk = all(folder.is_local for folder in corpus.folders)
+        if is_one_cpu_worker and is_on_disk and not needs_ray(self.cluster, images):
             return Hardware(str(self.resources), None)
         self.cluster.connect()
         keep_ray_data_statistics_here()

@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from retlab.cluster import compat
-from retlab.cluster.actors import device_without_ray, map_rows
 from retlab.cluster.connection import Cluster
 from retlab.cluster.devices import cuda_fault, open_device
+from retlab.cluster.on_device import map_rows
+from retlab.cluster.placement import Workload, own_device
 from retlab.cluster.resources import Capacity, NodeType
 from retlab.encoders.precision import autocast
 from retlab.errors import RetlabError, UserError
@@ -34,12 +35,12 @@ def test_a_gpu_that_is_new_enough_is_used(install_gpu, capability):
     install_gpu(capability)
     assert cuda_fault() is None
     assert Cluster().capacity_for("auto").gpus == 1
-    assert device_without_ray("auto", 10, 10) == "cuda"
+    assert own_device("auto") == "cuda"
 
 
 def test_a_gpu_that_is_too_old_leaves_the_work_to_the_cpus(install_gpu, capsys):
     install_gpu((7, 0))
-    blocks = list(map_rows(Cluster(), lambda rows, device: device.type, 10, "auto", "Embedding"))
+    blocks = list(map_rows(Cluster(), lambda rows, device: device.type, Workload("embedding", 10, "auto"), "Embedding"))
     assert [device for _, device in blocks] == ["cpu"]
     assert "runs on CPUs" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"Tesla V100 has compute capability 7\.0.*needs 7\.5"):
@@ -65,7 +66,7 @@ def squares_on_a_device_that_holds(most_rows, failures):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return rows**2
 
-    return list(map_rows(Cluster(), work, 128, "cpu", "Squaring", without_ray_up_to=128))
+    return list(map_rows(Cluster(), work, Workload("prediction", 128), "Squaring"))
 
 
 def test_a_batch_is_halved_until_it_fits_and_stays_so():
