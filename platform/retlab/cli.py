@@ -1,12 +1,14 @@
-"""The command line. It parses arguments and calls the function of the same name."""
+"""The command line. Each command declares its flags, which are the arguments of retlab's function of that name."""
 
 import contextlib
 import errno
+import functools
 import gc
 import os
 import signal
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -23,327 +25,242 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-INTERRUPTED = 130
-ENCODER_HELP = (
+INTERRUPTED = 130  # the exit status
+
+
+def command(declaration: Callable[..., None]) -> None:
+    """Add a command that checks the flags of this declaration, hands them to its function, and prints the result."""
+
+    @app.command()
+    @functools.wraps(declaration)
+    def run(**flags: Any) -> None:
+        from retlab.commands.preamble import check_arguments  # `--help` needs none of its imports
+
+        arguments = {name: value for name, value in flags.items() if value is not None and value is not False}
+        check_arguments(declaration.__name__, arguments)
+        result = getattr(retlab, declaration.__name__)(**arguments)
+        print(plain(str(result)))
+        if not getattr(result, "passed", True):  # `doctor` found a fault
+            raise typer.Exit(1)
+
+
+def option(metavar: str, help: str, **limits: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, **limits)
+
+
+def argument(help: str) -> Any:
+    return typer.Argument(help=help)
+
+
+ENCODER = (
     "A name from `retlab encoders`, a run folder, timm:NAME, open_clip:MODEL/TAG, NAME@PATH or your own module:Class."
 )
-Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeats.")]
-MovedEncoder = Annotated[
-    str | None, typer.Option(metavar="NAME@PATH", help="Where a model's encoder is, if it can't be found by name.")
-]
-MODEL_HELP = "What `retlab fit` wrote, or a folder from an evaluation's models/."
-MatchingTask = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME",
-        help="The label, or a rule such as 'grade>0', that matches the model's task in the new data. Default: the "
-        "task of the same name. Repeats: each dataset takes the first that it has.",
-    ),
-]
-Data = Annotated[
-    list[str] | None, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset. Repeats.")
-]
-Recipe = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="NAME|FILE",
-        help="demo, demo-views, small, small-vit, base, base-vit, views, tiny-retmae, tiny-mae, careful, paper, "
-        "paper-aux, mae or a YAML file. "
-        "Default: small with --data, else demo-views. Repeat it to layer a file over a recipe.",
-    ),
-]
+RECIPES = (
+    "small, base, views, demo, demo-views, small-vit, base-vit, tiny-retmae, tiny-mae, careful, paper, paper-aux, mae "
+    "or a YAML file. Default: small with --data, else demo-views. Repeat it to layer a file over a recipe."
+)
+PROTOCOLS = (
+    "probe (default), few-shot, knn, attentive, finetune, zero-shot, clip-adapter, tip-adapter, tip-adapter-f, "
+    "fundus-adapter, prompt-tuning, segment or module:Class. Repeats."
+)
+SPACES = (
+    "A YAML file, or hmi_weight, terms, loss_weights, loss_weights_tpe, ablation, data_efficiency, filter, recipe "
+    "or teachers."
+)
+TASK = "A task, or a rule such as 'grade>=2' or 'diagnosis in A,B'."
+MATCHING_TASK = (
+    "The label, or a rule such as 'grade>0', that matches the model's task in the new data. Default: the task of the "
+    "same name. Repeats: each dataset takes the first that it has."
+)
+
+Text, Texts = str | None, list[str] | None
+Data = Annotated[str, option("FOLDER", "A folder of photographs, or a prepared dataset.")]
+SeveralData = Annotated[Texts, option("FOLDER", "A folder of photographs, or a prepared dataset. Repeats.")]
+LabelledData = Annotated[list[str], option("FOLDER", "A dataset, or a folder in a known layout. Repeats.")]
+External = Annotated[Texts, option("FOLDER", "Data that is only tested. Repeats.")]
+Photos = Annotated[list[str], argument("Photographs, or folders of them.")]
+Model = Annotated[str, argument("What `retlab fit` wrote, or a folder from an evaluation's models/.")]
+MovedEncoder = Annotated[Text, option("NAME@PATH", "Where a model's encoder is, if it can't be found by name.")]
+Recipe = Annotated[Texts, option("NAME|FILE", RECIPES)]
+Tasks = Annotated[Texts, option("NAME", f"{TASK} Default: all. Repeats.")]
+Out = Annotated[str, option("FOLDER", "The folder to write.")]
+Set = Annotated[Texts, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting. Repeats.")]
 
 
-@app.command()
+@command
 def prepare(
-    photos: Annotated[str, typer.Argument(help="A folder of photographs.")],
-    out: Annotated[str, typer.Option(metavar="DATASET", help="The folder to write.")],
-    labels: Annotated[list[str] | None, typer.Option(metavar="TABLE", help="A table of labels. Repeats.")] = None,
-    label: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN[:KIND]", help="A column to predict. Repeats.")
-    ] = None,
-    patient: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of patient IDs.")] = None,
-    image_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of file names.")] = None,
-    split_column: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column of train, val, test.")] = None,
-    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Keep this for subgroups. Repeats.")] = None,
-    missing: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="This means no label. Repeats.")] = None,
-    masks: Annotated[
-        str | None,
-        typer.Option(metavar="FOLDER", help="Vessel or lesion masks. It may be the photographs' own folder."),
-    ] = None,
-    mask_background: Annotated[
-        str | None, typer.Option(metavar="VALUE", help="The masks' unmarked grey value or colour, as 255 or ff0000.")
-    ] = None,
-    masks_drawn_on: Annotated[
-        str | None,
-        typer.Option(metavar="stored|upright", help="Whether masks ignore their photographs' EXIF rotation."),
-    ] = None,
-    layout: Annotated[str | None, typer.Option(metavar="NAME", help="A layout, if not the one recognised.")] = None,
-    positive: Annotated[
-        list[str] | None, typer.Option(metavar="[TASK=]CLASS", help="The positive one of two classes. Repeats.")
-    ] = None,
-    patient_pattern: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Finds the patient in a photograph's path, as '(P\\d+)_' does.")
-    ] = None,
+    photos: Annotated[str, argument("A folder of photographs.")],
+    out: Annotated[str, option("DATASET", "The folder to write.")],
+    labels: Annotated[Texts, option("TABLE", "A table of labels. Repeats.")] = None,
+    label: Annotated[Texts, option("COLUMN[:KIND]", "A column to predict. Repeats.")] = None,
+    right_label: Annotated[Texts, option("COLUMN", "The right eye's label, where a row is a patient. Repeats.")] = None,
+    left_label: Annotated[Texts, option("COLUMN", "The left eye's. --label NAME then names the task.")] = None,
+    map: Annotated[Text, option("FILE", "Joins spellings: a dataset's values.csv, with `becomes` filled in.")] = None,
+    patient: Annotated[Text, option("COLUMN", "The column of patient IDs.")] = None,
+    grader: Annotated[Text, option("COLUMN", "The column of graders. The majority's label is taken.")] = None,
+    visit: Annotated[Text, option("COLUMN", "The column of visits, as dates or numbers.")] = None,
+    image_column: Annotated[Text, option("COLUMN", "The column of file names.")] = None,
+    split_column: Annotated[Text, option("COLUMN", "The column of train, val, test.")] = None,
+    keep: Annotated[Texts, option("COLUMN", "Keep this for subgroups and covariates. Repeats.")] = None,
+    missing: Annotated[Texts, option("TEXT", "This means no label. Repeats.")] = None,
+    masks: Annotated[Text, option("FOLDER", "Vessel or lesion masks. It may be the photographs' own folder.")] = None,
+    mask_background: Annotated[Text, option("VALUE", "The masks' unmarked grey or colour, as 255 or ff0000.")] = None,
+    masks_drawn_on: Annotated[Text, option("stored|upright", "Whether masks ignore the EXIF rotation.")] = None,
+    layout: Annotated[Text, option("NAME", "A layout, if not the one recognised.")] = None,
+    positive: Annotated[Texts, option("[TASK=]CLASS", "The positive one of two classes. Repeats.")] = None,
+    patient_pattern: Annotated[Text, option("REGEX", "Finds the patient in a path, as '(P\\d+)_' does.")] = None,
     overrides: Set = None,
 ) -> None:
     """Turn a folder of photographs and its labels into a dataset, and audit it."""
-    _refuse_typos("prepare", overrides, folders=[photos, masks], files=[labels])
-    result = retlab.prepare(
-        photos,
-        out,
-        labels=labels or (),
-        label=label or (),
-        patient=patient,
-        image_column=image_column,
-        split_column=split_column,
-        keep=keep or (),
-        missing=missing or (),
-        masks=masks,
-        mask_background=mask_background,
-        masks_drawn_on=masks_drawn_on,
-        layout=layout,
-        positive=positive or (),
-        patient_pattern=patient_pattern,
-        overrides=overrides,
-    )
-    _show(result)
 
 
-@app.command()
+@command
 def fit(
-    data: Annotated[str, typer.Option(metavar="FOLDER", help="A dataset, or a folder in a known layout.")],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    task: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A task, or a rule such as 'grade>=2'. Default: the only one.")
-    ] = None,
-    encoder: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help=f"{ENCODER_HELP} Default: DINOv2-S with further views. Repeats."),
-    ] = None,
-    external: Annotated[
-        list[str] | None, typer.Option(metavar="FOLDER", help="Data that is only tested. Repeats.")
-    ] = None,
-    external_task: MatchingTask = None,
+    data: Annotated[str, option("FOLDER", "A dataset, or a folder in a known layout.")],
+    out: Out,
+    task: Annotated[Text, option("NAME", f"{TASK} Default: the only one.")] = None,
+    name: Annotated[Text, option("TEXT", "What the report calls the outcome.")] = None,
+    covariate: Annotated[Texts, option("COLUMN", "A kept column, such as age, to compare with. Repeats.")] = None,
+    encoder: Annotated[Texts, option("NAME", f"{ENCODER} Default: DINOv2-S with joined views. Repeats.")] = None,
+    external: External = None,
+    external_task: Annotated[Texts, option("NAME", MATCHING_TASK)] = None,
     overrides: Set = None,
 ) -> None:
     """Make one model for a task, test it, and write its report. The same command again resumes it."""
-    _refuse_typos("fit", overrides, folders=[data, external], encoders=encoder)
-    options = {"encoder": encoder or (), "external": external or (), "external_task": external_task or ()}
-    _show(retlab.fit(data, task, out, overrides=overrides, **options))
 
 
-@app.command()
+@command
 def validate(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    data: Annotated[
-        list[str], typer.Option(metavar="FOLDER", help="A dataset, or a folder in a known layout. Repeats.")
-    ],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    task: MatchingTask = None,
+    model: Model,
+    data: LabelledData,
+    out: Out,
+    task: Annotated[Texts, option("NAME", MATCHING_TASK)] = None,
+    recalibrate: Annotated[
+        bool, typer.Option("--recalibrate", help="Also write model/, with calibration and threshold from this cohort.")
+    ] = False,
     encoder: MovedEncoder = None,
     overrides: Set = None,
 ) -> None:
-    """Test a saved model on new cohorts, fitting nothing."""
-    _refuse_typos("validate", overrides, folders=[data], model=model)
-    _show(retlab.validate(model, data, out, task=task or (), encoder=encoder, overrides=overrides))
+    """Test a saved model on new cohorts."""
 
 
-@app.command()
+@command
 def pretrain(
     recipe: Recipe = None,
-    data: Data = None,
-    labelled: Annotated[
-        list[str] | None,
-        typer.Option("--eval", metavar="FOLDER", help="Labelled data to probe during the run. Repeats."),
-    ] = None,
-    out: Annotated[str | None, typer.Option(metavar="RUN", help="The folder to write. Default: one in runs/.")] = None,
+    data: SeveralData = None,
+    eval: Annotated[Texts, option("FOLDER", "Labelled data to probe during the run. Repeats.")] = None,
+    out: Annotated[Text, option("RUN", "The folder to write. Default: one in runs/.")] = None,
     overrides: Set = None,
 ) -> None:
     """Adapt an encoder to your photographs, without labels. The same command again resumes it."""
-    from retlab.config.loading import default_recipe  # which `--help` doesn't need
-
-    _refuse_typos("pretrain", overrides, folders=[data, labelled], recipe=recipe or default_recipe(bool(data)))
-    _show(retlab.pretrain(recipe, data or (), out, eval=labelled or (), overrides=overrides))
 
 
-@app.command()
-def lesions(
-    data: Annotated[list[str], typer.Option(metavar="FOLDER", help="Photographs, or a prepared dataset. Repeats.")],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    overrides: Set = None,
-) -> None:
+@command
+def lesions(data: SeveralData, out: Out, overrides: Set = None) -> None:
     """Train a small encoder to find synthetic lesions, planted in your photographs. It needs no labels."""
-    _refuse_typos("lesions", overrides, folders=[data])
-    _show(retlab.lesions(data, out, overrides=overrides))
 
 
-@app.command()
+@command
 def doctor(
     recipe: Recipe = None,
-    data: Data = None,
-    out: Annotated[str | None, typer.Option(metavar="RUN", help="The folder that the run would write.")] = None,
+    data: SeveralData = None,
+    out: Annotated[Text, option("RUN", "The folder that the run would write.")] = None,
     overrides: Set = None,
 ) -> None:
     """Check that a run would work here, and estimate its time and memory."""
-    result = retlab.doctor(recipe, data or (), out, overrides=overrides)
-    _show(result)
-    if not result.passed:
-        raise typer.Exit(1)
 
 
-@app.command()
+@command
 def embed(
-    encoder: Annotated[str, typer.Option(metavar="NAME", help=ENCODER_HELP)],
-    data: Annotated[str, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset.")],
-    out: Annotated[str, typer.Option(metavar="FILE.parquet", help="The file to write.")],
+    encoder: Annotated[str, option("NAME", ENCODER)],
+    data: Data,
+    out: Annotated[str, option("FILE.parquet", "The file to write.")],
     overrides: Set = None,
 ) -> None:
     """Write each photograph's features."""
-    _refuse_typos("embed", overrides, folders=[data], encoders=encoder)
-    _show(retlab.embed(encoder, data, out, overrides=overrides))
 
 
-@app.command()
+@command
 def evaluate(
-    encoder: Annotated[list[str], typer.Option(metavar="NAME", help=f"{ENCODER_HELP} Repeats.")],
-    data: Annotated[
-        list[str], typer.Option(metavar="FOLDER", help="A dataset, or a folder in a known layout. Repeats.")
-    ],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    task: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A task, or a rule such as 'grade>=2'. Default: all. Repeats."),
-    ] = None,
-    external: Annotated[
-        list[str] | None, typer.Option(metavar="FOLDER", help="Data that is only tested. Repeats.")
-    ] = None,
-    protocol: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="probe (default), few-shot, knn, attentive, finetune, zero-shot, clip-adapter, tip-adapter, "
-            "tip-adapter-f, fundus-adapter, prompt-tuning, segment or module:Class. Repeats.",
-        ),
-    ] = None,
+    encoder: Annotated[list[str], option("NAME", f"{ENCODER} Repeats.")],
+    data: LabelledData,
+    out: Out,
+    task: Tasks = None,
+    external: External = None,
+    protocol: Annotated[Texts, option("NAME", PROTOCOLS)] = None,
     overrides: Set = None,
 ) -> None:
     """Compare encoders on labelled data. The same command again resumes it."""
-    _refuse_typos("evaluate", overrides, folders=[data, external], encoders=encoder)
-    options = {"task": task or (), "external": external or (), "protocol": protocol or ()}
-    _show(retlab.evaluate(encoder, data, out, overrides=overrides, **options))
 
 
-@app.command()
+@command
 def similar(
-    photos: Annotated[list[str], typer.Argument(help="Photographs, or folders of them.")],
-    data: Annotated[str, typer.Option(metavar="FOLDER", help="The photographs, or the prepared dataset, to search.")],
-    encoder: Annotated[str, typer.Option(metavar="NAME", help=ENCODER_HELP)],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
+    photos: Photos,
+    data: Annotated[str, option("FOLDER", "The photographs, or the prepared dataset, to search.")],
+    encoder: Annotated[str, option("NAME", ENCODER)],
+    out: Out,
     overrides: Set = None,
 ) -> None:
     """Show the most alike photographs of other patients, with their labels."""
-    _refuse_typos("similar", overrides, folders=[data], files=[photos], encoders=encoder)
-    _show(retlab.similar(photos, data, encoder, out, overrides=overrides))
 
 
-@app.command()
+@command
 def analyze(
-    encoder: Annotated[list[str], typer.Option(metavar="NAME", help=f"A ViT. {ENCODER_HELP} Repeats.")],
-    data: Annotated[str, typer.Option(metavar="FOLDER", help="A folder of photographs, or a prepared dataset.")],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    task: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A task or rule to probe. Default: all. Repeats.")
-    ] = None,
-    reference: Annotated[
-        str | None, typer.Option(metavar="FOLDER", help="Other images, with which to compare frequencies.")
-    ] = None,
+    encoder: Annotated[list[str], option("NAME", f"A ViT. {ENCODER} Repeats.")],
+    data: Data,
+    out: Out,
+    task: Tasks = None,
+    reference: Annotated[Text, option("FOLDER", "Other images, with which to compare frequencies.")] = None,
     overrides: Set = None,
 ) -> None:
     """Show what ViTs make of high and low frequencies. The same command again resumes it."""
-    _refuse_typos("analyze", overrides, folders=[data, reference], encoders=encoder)
-    _show(retlab.analyze(encoder, data, out, task=task or (), reference=reference, overrides=overrides))
 
 
-@app.command()
+@command
 def predict(
-    model: Annotated[str, typer.Argument(help=MODEL_HELP)],
-    photos: Annotated[list[str], typer.Argument(help="Photographs, or folders of them.")],
-    out: Annotated[str, typer.Option(metavar="FILE.csv", help="The file to write.")],
+    model: Model,
+    photos: Photos,
+    out: Annotated[str, option("FILE.csv", "The table to write. A page, FILE-report.html, goes beside it.")],
     heatmaps: Annotated[bool, typer.Option("--heatmaps", help="Also draw where the evidence lies.")] = False,
     encoder: MovedEncoder = None,
     overrides: Set = None,
 ) -> None:
     """Run a fitted model on new photographs."""
-    _refuse_typos("predict", overrides, files=[photos], model=model)
-    _show(retlab.predict(model, photos, out, heatmaps=heatmaps, encoder=encoder, overrides=overrides))
 
 
-@app.command()
+@command
 def export(
-    source: Annotated[str, typer.Argument(help="An encoder, or a model of `fit` or `evaluate`.")],
-    format: Annotated[str, typer.Option(metavar="timm|onnx", help="timm's hub layout, or ONNX.")],
-    out: Annotated[str, typer.Option(metavar="PATH", help="The folder, or the .onnx file, to write.")],
+    source: Annotated[str, argument("An encoder, or a model of `fit` or `evaluate`.")],
+    format: Annotated[str, option("timm|onnx", "timm's hub layout, or ONNX.")],
+    out: Annotated[str, option("PATH", "The folder, or the .onnx file, to write.")],
     encoder: MovedEncoder = None,
 ) -> None:
     """Write an encoder or a model for use without retlab."""
-    _refuse_typos("export", encoders=source)
-    _show(retlab.export(source, format, out, encoder=encoder))
 
 
-@app.command()
+@command
 def tune(
-    space: Annotated[
-        str,
-        typer.Argument(
-            help="A YAML file, or filter, loss_weights, loss_weights_tpe, ablation, data_efficiency, recipe, "
-            "hmi_weight, terms or teachers."
-        ),
-    ],
-    data: Annotated[
-        list[str], typer.Option(metavar="FOLDER", help="Photographs to pre-train on, or with masks. Repeats.")
-    ],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    labelled: Annotated[
-        list[str] | None,
-        typer.Option("--eval", metavar="FOLDER", help="Labelled data that ranks trials. Default: --data. Repeats."),
-    ] = None,
-    trials: Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials in all.")] = None,
-    recipe: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="The recipe that trials change.")] = None,
+    space: Annotated[str, argument(SPACES)],
+    data: Annotated[list[str], option("FOLDER", "Photographs to pre-train on, or with masks. Repeats.")],
+    out: Out,
+    eval: Annotated[Texts, option("FOLDER", "Labelled data that ranks trials. Default: --data. Repeats.")] = None,
+    trials: Annotated[int | None, option("N", "Trials in all.", min=1)] = None,
+    recipe: Annotated[Text, option("NAME|FILE", "The recipe that trials change.")] = None,
     dashboard: Annotated[bool, typer.Option("--dashboard", help="Give a local Ray its dashboard.")] = False,
     overrides: Set = None,
 ) -> None:
     """Search over settings with Ray Tune. The same command again resumes it."""
-    _refuse_typos("tune", folders=[data, labelled])
-    _show(
-        retlab.tune(
-            space,
-            data,
-            out,
-            eval=labelled or (),
-            trials=trials,
-            recipe=recipe,
-            dashboard=dashboard,
-            overrides=overrides,
-        )
-    )
 
 
-@app.command()
+@command
 def replicate(
-    data: Annotated[str, typer.Argument(help="A folder with a folder for each public data set: idrid, odir ...")],
-    out: Annotated[str, typer.Option(metavar="FOLDER", help="The folder to write.")],
-    part: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="data, study or tables. Default: all. Repeats.")
-    ] = None,
-    encoder: Annotated[
-        list[str] | None, typer.Option(metavar="NAME[@PATH]", help="A published encoder for the tables. Repeats.")
-    ] = None,
+    data: Annotated[str, argument("A folder with a folder for each public data set: idrid, odir ...")],
+    out: Out,
+    part: Annotated[Texts, option("NAME", "data, study or tables. Default: all. Repeats.")] = None,
+    encoder: Annotated[Texts, option("NAME[@PATH]", "A published encoder for the tables. Repeats.")] = None,
     overrides: Set = None,
 ) -> None:
     """Repeat retlab's study, and fill the papers' tables. The same command again resumes it."""
-    _refuse_typos("replicate", folders=[data])
-    _show(retlab.replicate(data, out, part=part or (), encoder=encoder or (), overrides=overrides))
 
 
 @app.command()
@@ -353,24 +270,16 @@ def encoders() -> None:
         [name, entry.description, entry.licence, entry.repository or f"{name}@PATH, from {entry.page}"]
         for name, entry in retlab.list_encoders().items()
     ]
-    _show(aligned([["Name", "Model", "Licence", "Weights"], *rows]))
-    _show("Also: a run folder, timm:NAME, open_clip:MODEL/TAG, NAME@PATH for a local file, or your own module:Class.")
+    print(aligned([["Name", "Model", "Licence", "Weights"], *rows]))
+    print("Also: a run folder, timm:NAME, open_clip:MODEL/TAG, NAME@PATH for a local file, or your own module:Class.")
 
 
 @app.command()
 def benchmark(
-    recipe: Annotated[str, typer.Option(metavar="NAME|FILE", help="The recipe to time.")] = "careful",
-    data: Data = None,
-    steps: Annotated[int, typer.Option(min=1, help="Timed steps on each side, or the baseline's trials.")] = 24,
-    work: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME",
-            help="all, or one of its parts: pretrain, vit-b, mae, scores, augment, prepare, embed, bootstrap, critic, "
-            "stream, start, one-step, help. Beside the first release: small-jobs, evaluate and copies. Also scale, "
-            "filter-search, lightly-train and gpu.",
-        ),
-    ] = "pretrain",
+    recipe: Annotated[str, option("NAME|FILE", "The recipe to time.")] = "careful",
+    data: SeveralData = None,
+    steps: Annotated[int, option("N", "Timed steps on each side, or the baseline's trials.", min=1)] = 24,
+    work: Annotated[str, option("NAME", "all, or one row of docs/performance.md, such as embed.")] = "pretrain",
     overrides: Set = None,
 ) -> None:
     """Time retlab's work beside plain baselines. `--work all` gives the whole table."""
@@ -378,19 +287,9 @@ def benchmark(
 
 
 @app.command()
-def ui(port: Annotated[int, typer.Option(min=1, max=65535, help="The port on 127.0.0.1.")] = 5000) -> None:
+def ui(port: Annotated[int, option("N", "The port on 127.0.0.1.", min=1, max=65535)] = 5000) -> None:
     """Open MLflow's UI on the runs of the local store."""
     retlab.ui(port)
-
-
-def _refuse_typos(*arguments: Any, **options: Any) -> None:
-    from retlab.commands.typos import refuse_typos  # `--help` needs none of its imports
-
-    refuse_typos(*arguments, **options)
-
-
-def _show(result: object) -> None:
-    print(plain(str(result)))
 
 
 def _full_disk(error: BaseException | None) -> OSError | None:

@@ -83,6 +83,11 @@ def refuse_refitted_model(validation: Location, record: Record | None, model: Lo
         raise UserError(f"{validation} validated a model that has been fitted again since. Choose another --out.")
 
 
+def holds_out_patients(search: Record | None, has_trials: bool) -> bool:
+    """A search that began before patients were held out goes on as it began, so that its trials stay comparable."""
+    return not has_trials or bool(search and search.details.get("holds_out_patients"))
+
+
 # Recipes
 
 

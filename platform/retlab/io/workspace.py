@@ -32,6 +32,15 @@ def source(path: PathLike) -> Location:
     return location if not location.is_local or location.exists() or not output(path).exists() else output(path)
 
 
+def existing(paths: Sequence[PathLike] | PathLike) -> list[Location]:
+    """Input files or folders, each once."""
+    found = [source(path) for path in several(paths)]
+    for location in found:
+        if not location.exists():
+            raise UserError(f"There is no file or folder {location}.")
+    return list(dict.fromkeys(found))
+
+
 def sources(paths: Sequence[PathLike] | PathLike) -> list[Location]:
     """Input folders, each once."""
     folders = [source(path) for path in several(paths)]
