@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from retlab.data.stored_provenance import provenance_of_model
+from retlab.data.provenance import provenance_of_model
 from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.joined import JOINED

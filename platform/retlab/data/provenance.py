@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from retlab.data.copies import as_signatures, copy_pairs
 from retlab.data.dataset import Dataset
 from retlab.data.people import codes_of_copies, patient_codes, users_key
-from retlab.io import workspace
+from retlab.io import migrations, workspace
 from retlab.io.records import fingerprint, refuse_newer
 from retlab.io.storage import Location
 
@@ -167,6 +167,32 @@ def record_training(job: Location, described: pa.Table, inherited: Provenance, l
     return inherited | Provenance.of(described, labelled)
 
 
+def provenance_of_run(run: Location) -> Provenance:
+    """Of all that a run of `pretrain` or `lesions` has trained."""
+    return _stored(run) or _upgraded(migrations.training_of_run(run))
+
+
+def provenance_of_encoder(folder: Location, run: Location | None) -> Provenance:
+    """`run` is the one that made it, if it still lies there."""
+    if run:
+        return provenance_of_run(run) | (_stored(folder) or Provenance())
+    return _stored(folder) or _upgraded(migrations.training_of_encoder(folder))
+
+
+def provenance_of_model(folder: Location, datasets: Sequence[Dataset] = ()) -> Provenance:
+    """`datasets` are those at hand, which may tell more of an older model."""
+    return _stored(folder) or _upgraded(migrations.training_of_model(folder, datasets, describe_photographs))
+
+
+def _stored(folder: Location) -> Provenance | None:
+    return Provenance.read(folder) if (folder / PROVENANCE).is_file() else None
+
+
+def _upgraded(training: migrations.Training) -> Provenance:
+    listed = Provenance.of(training.photographs, training.labelled) if len(training.photographs) else Provenance()
+    return replace(listed, public_sets=training.public_sets, is_incomplete=training.is_incomplete)
+
+
 def _private_tables_around(folder: Location) -> tuple[Location, ...]:
     job = next((job for job in (folder, *folder.ancestors(JOB_DEPTH)) if (job / TRAINED_ON).is_file()), None)
     return tuple(job / name for name in (TRAINED_ON, INHERITED) if (job / name).is_file()) if job else ()
@@ -203,7 +229,7 @@ def _rows_of(tables: Sequence[pa.Table | Location], fingerprints: pa.ChunkedArra
 
 
 def _conformed(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The schema's columns. Those that the table lacks, as an earlier release's does, are empty."""
+    """The schema's columns. Those that the table lacks are empty."""
     columns = [table[name] if name in table.column_names else pa.nulls(len(table)) for name in schema.names]
     return pa.table(columns, names=schema.names).cast(schema)
 

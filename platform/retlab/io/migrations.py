@@ -6,12 +6,16 @@ branch for an older format: it hands what it has read to a function here, and ge
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import yaml
 
 from retlab.errors import UserError
@@ -88,6 +92,67 @@ def holds_out_patients(search: Record | None, has_trials: bool) -> bool:
     return not has_trials or bool(search and search.details.get("holds_out_patients"))
 
 
+# Who was trained on. The releases wrote no `provenance.parquet`, so it is put together from what they left.
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is known of the photographs behind a run, an encoder or a model."""
+
+    photographs: pa.Table = field(default_factory=lambda: pa.table({}))  # some columns of `describe_photographs`
+    labelled: bool = False
+    public_sets: tuple[str, ...] = ()
+    is_incomplete: bool = False
+
+
+def training_of_run(run: Location) -> Training:
+    if not (run / "photographs.parquet").is_file():
+        return Training(is_incomplete=True)
+    return Training((run / "photographs.parquet").read_table(), public_sets=_public_sets_of_start(run))
+
+
+def training_of_encoder(folder: Location) -> Training:
+    """Of one that lies in no run, or is a run's start. Only those that retlab saved name their preprocessing."""
+    if folder.name == "start" and (folder.parent / "retlab.json").is_file():
+        return Training(public_sets=_public_sets_of_start(folder.parent))
+    return Training(is_incomplete="retlab_preprocessing" in (folder / "config.json").read_json())
+
+
+def training_of_model(
+    folder: Location, datasets: Sequence[Dataset], describe: Callable[[Dataset], pa.Table]
+) -> Training:
+    """`fit` left a list of hashes. An evaluation listed rows of its dataset, which must be among `datasets` to tell."""
+    if (folder / "developed_on.json").is_file():
+        return Training(_developed_on(folder), labelled=True)
+    evaluation, about = folder.parent.parent, (folder / "model.json").read_json()
+    lies_in_evaluation = (evaluation / "retlab.json").is_file() and (evaluation / "folds.parquet").is_file()
+    if folder.parent.name != "models" or not lies_in_evaluation:
+        return Training(is_incomplete=True)
+    contents = (evaluation / "retlab.json").read_json()["inputs"]["data"].get(about["dataset"])
+    dataset = next((dataset for dataset in datasets if dataset.contents == contents), None)
+    if dataset is None:
+        return Training(is_incomplete=True)
+    is_fitted = pc.field("part") != "test"
+    for column, value in (("dataset", about["dataset"]), ("task", about["task"]["name"]), ("fold", about["fold"])):
+        is_fitted &= pc.field(column) == value
+    fitted = (evaluation / "folds.parquet").read_table().filter(is_fitted)
+    return Training(describe(dataset).filter(pc.is_in(dataset.manifest["id"], fitted["id"])), labelled=True)
+
+
+def _public_sets_of_start(run: Location) -> tuple[str, ...]:
+    record = (run / "retlab.json").read_json() if (run / "retlab.json").is_file() else {}
+    return tuple(record.get("details", {}).get("start_trained_on", ()))
+
+
+def _developed_on(model: Location) -> pa.Table:
+    """The signatures beside the model came without their photographs' hashes, so each is named by its own."""
+    if not (model.parent / "photographs.parquet").is_file():
+        return pa.table({"fingerprint": (model / "developed_on.json").read_json()})
+    signatures = (model.parent / "photographs.parquet").read_table()["signature"].to_pylist()
+    names = [hashlib.sha256(signature).hexdigest()[:20] for signature in signatures]
+    return pa.table({"fingerprint": names, "signature": signatures})
+
+
 # Recipes
 
 
@@ -120,7 +185,12 @@ def discard_fits_of_other_folds(evaluation: Location, folds: Mapping[Location, i
             (evaluation / "models").remove()
 
 
-# Models and encoders
+# Models, encoders and checkpoints
+
+
+def predates_checksums(metadata: Mapping[str, str]) -> bool:
+    """Whether a checkpoint is one of the first of pre-training's, or an earlier fine-tuning's or mask head's."""
+    return set(metadata) in ({"progress", "scaler"}, {"notes"})
 
 
 def upgraded_model(manifest: Json) -> Json:
