@@ -13,15 +13,15 @@ import pyarrow as pa
 from retlab.config.evaluation import EvaluateSettings
 from retlab.data.read_plan import Indices
 from retlab.errors import UserError
+from retlab.evaluation.cohorts import Cohort
 from retlab.evaluation.photographs import Features, Photographs
-from retlab.evaluation.plan import Cohort
 from retlab.evaluation.probe import Head
 from retlab.evaluation.protocols.base import Predictor, Protocol
 from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.splits import Budget, few_shot_subset
 from retlab.evaluation.zero_shot import ENSEMBLE
 from retlab.stats.bootstrap import Floats
-from retlab.stats.calibration import fit_temperature, fit_vector_scaling, threshold_at_specificity
+from retlab.stats.calibration import fit_temperature, fit_vector_scaling, threshold_at
 from retlab.stats.metrics import is_one_of_many
 
 Inputs = Mapping[str, Photographs]  # by dataset, a row for each of its manifest's
@@ -99,7 +99,7 @@ def calibrated_fit(
     truth, held_out = cohort.targets[val], logits(cohort.dataset, val)
     threshold = math.nan
     if kind == "binary":
-        threshold = threshold_at_specificity(truth[:, 0], held_out[:, 0], cohort.specificity)
+        threshold = threshold_at(truth[:, 0], held_out[:, 0], ("specificity", cohort.specificity), midway=False)
     tested = {name: logits(name, cohort.tested_rows(name, fold)) for name in cohort.scored_on}
     head, temperature = predictor if isinstance(predictor, Head) else None, fit_temperature(kind, truth, held_out)
     variants = {

@@ -5,14 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from retlab.data.dataset import Dataset
 from retlab.errors import UserError
-from retlab.evaluation.plan import Cohort, Plan
+from retlab.evaluation.cohorts import Cohort
+from retlab.evaluation.plan import Plan
 from retlab.evaluation.splits import CannotSplit, make_splits, strata
-
-Flags = NDArray[np.bool_]  # one for each row of a manifest
+from retlab.stats.metrics import Flags
 
 
 def on_held_out_patients(plan: Plan, share: float) -> Plan:
@@ -52,9 +51,11 @@ def _draw_patients(dataset: Dataset, cohorts: list[Cohort], usable: Flags, share
         known = _is_labelled(cohort)[rows]
         np.maximum.at(own, patient_of_row[known], strata(cohort.task.kind, cohort.targets[rows[known]]))
     rarest_last = sorted(classes, key=lambda own: -np.unique(own, return_counts=True)[1].min())
-    order = np.lexsort([np.random.default_rng(seed).random(len(patients)), *rarest_last])  # by the last key first
+    tie_break = np.random.default_rng(seed).random(len(patients))
+    order = np.lexsort([tie_break, *rarest_last])  # by the last key first
     taken_so_far = np.floor(share * np.arange(len(patients) + 1) + 0.5)
-    return usable & np.isin(dataset.units, patients[order[np.diff(taken_so_far) > 0]])
+    is_taken = np.diff(taken_so_far) > 0
+    return usable & np.isin(dataset.units, patients[order[is_taken]])
 
 
 def _scored_on(cohort: Cohort, plan: Plan, usable: Flags, held_out: Flags) -> Cohort:

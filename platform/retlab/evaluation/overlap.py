@@ -7,16 +7,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from retlab.config.evaluation import EvaluateSettings
-from retlab.config.fit import ValidateSettings
+from retlab.config.evaluation import OverlapSettings
 from retlab.data.dataset import Dataset
 from retlab.data.provenance import Provenance, describe_photographs
 from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
-from retlab.evaluation.plan import Cohort, Plan
+from retlab.evaluation.cohorts import Cohort, CohortPlan
 from retlab.evaluation.segmentation.plan import SegmentationPlan
 from retlab.evaluation.splits import Splits
+from retlab.io.migrations import keeps_its_photographs
 from retlab.io.records import Record, fingerprint
 
 SAME_IDS = "If the sources number their patients apart, add --set separate_patient_ids=true."
@@ -26,9 +26,9 @@ WITHOUT_LABELS = "To score those that it saw without labels all the same, add --
 class Overlap:
     """Finds the photographs that mustn't be scored, and keeps count of them for the report."""
 
-    def __init__(self, settings: EvaluateSettings | ValidateSettings, earlier: Record | None) -> None:
-        """A job that holds an `earlier` release's results keeps the photographs that it had."""
-        self.is_settled = earlier is not None and _holds_older_results(earlier)
+    def __init__(self, settings: OverlapSettings, earlier: Record | None) -> None:
+        """`earlier` is the record of the job that is being resumed, if there is one."""
+        self.is_settled = keeps_its_photographs(earlier)
         self.separate_patient_ids = settings.separate_patient_ids or self.is_settled
         self.allow_pretraining_overlap = settings.allow_pretraining_overlap or self.is_settled
         self.warnings: list[str] = []
@@ -62,7 +62,7 @@ class Overlap:
 
 
 def provenances_of(encoders: Sequence[Encoder]) -> dict[str, Provenance]:
-    """For `Overlap.unseen`."""
+    """What each encoder was trained on, under the words that name it in a message."""
     found: dict[str, Provenance] = {}
     for encoder in encoders:
         who = f"the encoder '{encoder.name}'"
@@ -70,7 +70,7 @@ def provenances_of(encoders: Sequence[Encoder]) -> dict[str, Provenance]:
     return found
 
 
-def scored_identity(plan: Plan) -> dict[str, str]:
+def scored_identity(plan: CohortPlan) -> dict[str, str]:
     """For a job's inputs, since equal weights with another provenance are scored on other photographs."""
     scored = {name: plan.rows(name, tested_only=True).tolist() for name in plan.datasets}
     return {name: f"{len(rows)} photographs ({fingerprint(rows)[:8]})" for name, rows in scored.items()}
@@ -82,7 +82,7 @@ def tested_only_on(splits: Splits, rows: Indices) -> Splits:
     return replace(splits, folds=[fold for fold in folds if len(fold.test)])
 
 
-def leave_out_seen(plan: Plan, encoders: Sequence[Encoder], earlier: Record | None) -> None:
+def leave_out_seen(plan: CohortPlan, encoders: Sequence[Encoder], earlier: Record | None) -> None:
     """Changes the plan so that it scores nobody whom an encoder saw, nor an external patient who trains a classifier.
 
     All the encoders lose the same photographs, so that they are still compared on one set.
@@ -99,20 +99,9 @@ def leave_out_seen(plan: Plan, encoders: Sequence[Encoder], earlier: Record | No
     plan.warnings += overlap.warnings
 
 
-def fitted_rows(plan: Plan, dataset: str) -> Indices:
-    """Those that any of a dataset's classifiers is trained or calibrated on."""
-    folds = [fold for cohort in plan.cohorts if cohort.dataset == dataset for fold in cohort.splits.folds]
-    return np.unique(np.concatenate([np.empty(0, np.int64), *(np.r_[fold.train, fold.val] for fold in folds)]))
-
-
-def _holds_older_results(job: Record) -> bool:
-    """An unfinished evaluation holds some. An unfinished study starts again."""
-    return job.is_from_earlier_release and (job.complete or job.kind == "evaluation")
-
-
-def _fitted_on(plan: Plan, dataset: str) -> Provenance:
+def _fitted_on(plan: CohortPlan, dataset: str) -> Provenance:
     described = describe_photographs(plan.datasets[dataset])
-    return Provenance.of(described.take(fitted_rows(plan, dataset)), labelled=True)
+    return Provenance.of(described.take(plan.fitted_rows(dataset)), labelled=True)
 
 
 def _tested_on(cohort: Cohort, unseen: Mapping[str, Indices]) -> Cohort:

@@ -16,7 +16,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings, small_sample_warnings
 from retlab.evaluation.cells import plan_cells, protocol_inputs
 from retlab.evaluation.comparison import too_few_draws
-from retlab.evaluation.overlap import fitted_rows, scored_identity
+from retlab.evaluation.overlap import scored_identity
 from retlab.evaluation.plan import Plan, distinct_names
 from retlab.evaluation.protocols import Protocol
 from retlab.evaluation.results import Results
@@ -72,7 +72,7 @@ def write_tables(folder: Location, results: Results) -> None:
 
 def _record_training(folder: Location, plan: Plan, encoders: Mapping[str, Encoder]) -> None:
     """One set of private tables serves all the evaluation's models."""
-    fitted = [describe_photographs(dataset).take(fitted_rows(plan, name)) for name, dataset in plan.datasets.items()]
+    fitted = [describe_photographs(dataset).take(plan.fitted_rows(name)) for name, dataset in plan.datasets.items()]
     inherited = functools.reduce(Provenance.__or__, (encoder.provenance for encoder in encoders.values()))
     record_training(folder, pa.concat_tables(fitted), inherited, labelled=True)
 

@@ -26,6 +26,7 @@ from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import Resampling, Scores, number_units, score
 from retlab.evaluation.subgroups import subgroups
+from retlab.io.migrations import discard_fits_of_other_folds
 from retlab.io.records import fingerprint
 from retlab.io.storage import Location
 from retlab.models.writing import ModelWriter
@@ -69,9 +70,8 @@ class CellRunner:
             self._read(cell)
         self.features = {name: self._embed(name) for name in dict.fromkeys(cell.encoder for cell in self.cells)}
         with explained_failures():
-            if any(map(self._has_other_folds, self.cells)):
-                for name in (SCRATCH, "models"):
-                    (self.folder / name).remove()
+            folds = {self._file(cell): len(self.plan.cohort_of(cell).splits.folds) for cell in self.cells}
+            discard_fits_of_other_folds(self.folder, folds)
             remaining = [cell for cell in self.cells if not self._file(cell).is_file()]
             self._fit([cell for cell in remaining if cell not in self.trained])
             epochs = {}
@@ -167,11 +167,6 @@ class CellRunner:
         probes = all(type(method.protocol).fit is Probe.fit for method in self.cells.values())
         photographs = sum(len(dataset.manifest) for dataset in self.plan.datasets.values())
         return probes and photographs * len(self.cells) <= ROWS_WITHOUT_RAY
-
-    def _has_other_folds(self, cell: Cell) -> bool:
-        """Release 0.1 cross-validated on a test split that had no training split beside it."""
-        folds = len(self.plan.cohort_of(cell).splits.folds)
-        return self._file(cell).is_file() and len(self._file(cell).read_table(["fold"])["fold"].unique()) != folds
 
     def _file(self, cell: Cell) -> Location:
         return self.folder / f"{SCRATCH}/{fingerprint(cell)}.parquet"
