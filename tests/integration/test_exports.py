@@ -21,10 +21,9 @@ from retlab.config.loading import load_recipe
 from retlab.data.field_of_view import field_mask
 from retlab.data.synthetic import synthetic_eye
 from retlab.io.storage import Location
-from retlab.models.export_notes import describe_segmenter
-from retlab.models.input_script import script_for_features, script_for_masks
-from retlab.models.model import load_model
-from retlab.models.segmenter import load_segmenter
+from retlab.models.input_script import input_script
+from retlab.models.loading import load_model
+from retlab.models.photographs import InputPhotograph
 from retlab.reports.encoder_card import write_encoder_card
 from support import PROJECT
 from support.clinic import eye
@@ -104,10 +103,10 @@ def test_a_model_of_cropped_photographs_has_a_script_that_crops_and_no_timm_expo
     (cropping / "model.json").write_text(json.dumps(about))
     loaded = load_model(Location.of(cropping))
     fit = loaded.encoder.preprocessing
-    (tmp_path / "preprocess.py").write_text(script_for_features(fit, about["prepare"]))
+    (tmp_path / "preprocess.py").write_text(input_script(fit, loaded.manifest))
     for file, found in zip(files, inputs_by_script(tmp_path, files), strict=True):
-        with file.open("rb") as stream:
-            pixels = torch.tensor(fit.pixels(loaded.as_stored(stream)))
+        image, _ = InputPhotograph(file.name, Location.of(file)).read(loaded.manifest)
+        pixels = torch.tensor(fit.pixels(image))
         np.testing.assert_allclose(found, loaded.encoder.normalise(pixels[None])[0], atol=1e-5)
     with pytest.raises(retlab.UserError, match=r"can't crop.*onnx"):
         retlab.export(cropping, "timm", tmp_path / "timm")
@@ -115,12 +114,10 @@ def test_a_model_of_cropped_photographs_has_a_script_that_crops_and_no_timm_expo
 
 
 def test_a_segmenters_script_gives_the_canvas_that_predict_reads(files, tmp_path):
-    segmenter = load_segmenter(Location.of(next((SAMPLES / "segmentation/models").iterdir())))
-    script = script_for_masks(segmenter.canvas, describe_segmenter(segmenter)["prepare"])
-    (tmp_path / "preprocess.py").write_text(script)
-    with files[1].open("rb") as stream:
-        image, _ = segmenter.as_stored(stream)
-    expected = segmenter.canvas.place(field_mask(image)).photograph(image)
+    segmenter = load_model(Location.of(next((SAMPLES / "segmentation/models").iterdir())))
+    (tmp_path / "preprocess.py").write_text(input_script(segmenter.encoder.preprocessing, segmenter.manifest))
+    image, _ = InputPhotograph("", Location.of(files[1])).read(segmenter.manifest)
+    expected = segmenter.manifest.canvas.place(field_mask(image)).photograph(image)
     np.testing.assert_array_equal(inputs_by_script(tmp_path, files[1:2]), expected)
 
 

@@ -15,7 +15,7 @@ from PIL import Image
 import retlab
 from retlab.cluster.connection import Cluster
 from retlab.io.storage import Location
-from retlab.models.model import load_model
+from retlab.models.loading import load_model
 from support import PROJECT
 from support.clinic import eye
 from support.clip import CNN, small_clip
@@ -133,6 +133,7 @@ def test_a_model_keeps_the_input_and_pooling_that_it_was_fitted_with(result, tmp
     """The first release ignored a pooling that an encoder lacks, and gave some files another's statistics."""
     model = shutil.copytree(result / "models/clinic.finding.openclip.fold0", tmp_path / "model")
     about = json.loads((model / "model.json").read_text())
+    about["format_version"] = 1
     del about["encoder"]["readout"]
     about["encoder"]["loaded_as"]["pooling"], about["encoder"]["preprocessing"]["fit"] = "cls", "stretch"
     (model / "model.json").write_text(json.dumps(about))
@@ -187,7 +188,7 @@ def test_a_read_out_is_probed_fine_tuned_predicted_and_exported(clinic, tmp_path
     scores, widths = pq.read_table(out / "predictions.parquet").to_pandas(), {}
     for folder in (out / "models").iterdir():
         model = load_model(Location.of(folder))
-        name, protocol = model.about["encoder"]["name"], model.about["protocol"]
+        name, protocol = model.manifest.encoder.name, model.manifest.protocol
         widths[name, model.encoder.preprocessing.size] = model.encoder.width
         scored = scores[(scores.encoder == name) & (scores.protocol == protocol)][:4]
         files = [Path(clinic).with_name("photos") / path for path in scored.path]

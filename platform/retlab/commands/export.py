@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -20,13 +19,16 @@ from retlab.errors import UserError
 from retlab.io import workspace
 from retlab.io.records import read_record
 from retlab.io.storage import Location, PathLike
-from retlab.models.export_notes import WITH_ONNX, WITH_TIMM, describe, describe_segmenter
-from retlab.models.input_script import script_for_features, script_for_masks
-from retlab.models.model import Model, is_model, load_model, model_folder, models_in
-from retlab.models.onnx_export import write_onnx, write_segmenter_onnx
-from retlab.models.segmenter import is_segmenter, load_segmenter
-from retlab.models.timm_export import fit_for_timm, write_timm
-from retlab.reports.encoder_card import CARD, export_card
+from retlab.models.export_notes import WITH_ONNX, WITH_TIMM, export_notes
+from retlab.models.folders import is_model, model_folder, models_in
+from retlab.models.input_script import input_script
+from retlab.models.loading import load_model
+from retlab.models.model import Model
+from retlab.models.onnx_export import write_onnx
+from retlab.models.segmenter import Segmenter
+from retlab.models.timm_export import write_timm
+from retlab.reports.encoder_card import export_card
+from retlab.reports.model_card import CARD
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ExportResult:
 
 @dataclass(frozen=True)
 class FileNames:
-    """Of an export's files."""
+    """The names of an export's files."""
 
     onnx: str = "model.onnx"
     notes: str = "preprocessing.json"
@@ -57,16 +59,6 @@ class FileNames:
         return cls(onnx, f"{stem}.preprocessing.json", f"preprocess_{module}.py", f"{stem}.{CARD}")
 
 
-@dataclass(frozen=True)
-class Instructions:
-    """All that goes with an exported network."""
-
-    notes: dict[str, Any]
-    script: str
-    source: Location | None  # the folder whose card it takes
-    encoder_name: str
-
-
 def export(
     source: Encoder | PathLike, format: str, out: PathLike, *, encoder: Encoder | PathLike | None = None
 ) -> ExportResult:
@@ -79,72 +71,44 @@ def export(
     if target.is_file() or target.files() or any((folder / name).exists() for name in vars(names).values()):
         raise UserError(f"{target} or a file that goes with it exists. Choose another --out, or delete it.")
 
-    with tempfile.TemporaryDirectory() as temporary:
+    network, model, source_folder = _open(source, encoder)
+    with tempfile.TemporaryDirectory() as temporary:  # so that a failed export leaves nothing
         scratch = Location(temporary)
-        instructions = _write_network(source, encoder, format, Path(temporary, names.onnx))
-        use = WITH_ONNX.format(script=names.script.removesuffix(".py"), file=names.onnx, notes=names.notes)
-        card = export_card(instructions.source, instructions.encoder_name, WITH_TIMM if format == "timm" else use)
-        (scratch / names.notes).write_json(instructions.notes)
-        (scratch / names.script).write_text(instructions.script)
-        (scratch / names.card).write_text(card)
+        if format == "onnx":
+            write_onnx(network, model, Path(temporary, names.onnx))
+            use = WITH_ONNX.format(script=names.script.removesuffix(".py"), file=names.onnx, notes=names.notes)
+        else:
+            is_joined_encoder = model is None and network.readout == JOINED
+            network = write_timm(_trained_vit(network) if is_joined_encoder else network, model, scratch)
+            use = WITH_TIMM
+        notes = export_notes(network, model)
+        (scratch / names.notes).write_json(notes)
+        (scratch / names.script).write_text(input_script(network.preprocessing, model.manifest if model else None))
+        (scratch / names.card).write_text(export_card(source_folder, notes["encoder"], use))
         for entry in scratch.files():
             (scratch / entry.path).copy_to(folder / entry.path)
     return ExportResult(str(folder if format == "timm" else folder / names.onnx), str(folder / names.notes))
 
 
-def _write_network(
-    source: Encoder | PathLike, moved_encoder: Encoder | PathLike | None, format: str, onnx: Path
-) -> Instructions:
-    """Writes the file `onnx`, or timm's files in its folder."""
+def _open(
+    source: Encoder | PathLike, moved_encoder: Encoder | PathLike | None
+) -> tuple[Encoder, Model | Segmenter | None, Location | None]:
+    """The encoder to export, the model over it if there is one, and the folder whose card the export takes."""
+    card_folder = None
     if not isinstance(source, Encoder):
         given = workspace.source(source)
-        if is_segmenter(given):
-            return _write_segmenter(given, moved_encoder, format, onnx)
         if is_model(given) or is_model(given / "model"):
             folder = model_folder(given)
             model = load_model(folder, moved_encoder)
-            network = model.encoder.inheriting(provenance_of_model(folder))
-            return _write_encoder(network, model, folder, format, onnx)
+            return model.encoder.inheriting(provenance_of_model(folder)), model, folder
         if (record := read_record(given)) and record.kind == "evaluation":
             raise UserError(f"{given} is an evaluation. Give one of its models: {models_in(given)}")
-    network = source if isinstance(source, Encoder) else load_encoder(source)
+        folder = workspace.source(split_options(source)[0])
+        card_folder = folder / "encoder" if (folder / "encoder").is_dir() else folder
+        source = load_encoder(source)
     if moved_encoder is not None:
-        raise UserError(f"--encoder says where a model's encoder is, and '{network.name}' is an encoder itself.")
-    if format == "timm" and network.readout == JOINED:
-        network = _trained_vit(network)
-    return _write_encoder(network, None, _encoder_folder(source), format, onnx)
-
-
-def _write_encoder(
-    encoder: Encoder, model: Model | None, source: Location | None, format: str, onnx: Path
-) -> Instructions:
-    """With the `model`'s classifier, if there is one."""
-    if format == "timm":
-        encoder = fit_for_timm(encoder, model)
-        write_timm(encoder, model, Location.of(onnx.parent))
-    else:
-        write_onnx(encoder, model, onnx)
-    notes = describe(encoder, model)
-    script = script_for_features(encoder.preprocessing, notes.get("prepare"))
-    return Instructions(notes, script, source, notes["encoder"])
-
-
-def _write_segmenter(
-    folder: Location, moved_encoder: Encoder | PathLike | None, format: str, onnx: Path
-) -> Instructions:
-    if format != "onnx":
-        raise UserError("timm can't build a segmenter. Use --format onnx.")
-    segmenter = load_segmenter(folder, moved_encoder)
-    write_segmenter_onnx(segmenter, onnx)
-    notes = describe_segmenter(segmenter)
-    return Instructions(notes, script_for_masks(segmenter.canvas, notes["prepare"]), folder, notes["encoder"])
-
-
-def _encoder_folder(source: Encoder | PathLike) -> Location | None:
-    if isinstance(source, Encoder):
-        return None
-    folder = workspace.source(split_options(source)[0])
-    return folder / "encoder" if (folder / "encoder").is_dir() else folder
+        raise UserError(f"--encoder says where a model's encoder is, and '{source.name}' is an encoder itself.")
+    return source, None, card_folder
 
 
 def _trained_vit(joined: Encoder) -> Encoder:

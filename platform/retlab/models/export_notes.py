@@ -5,15 +5,12 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
 from scipy.special import expit
 
 from retlab.data.photographs import JPEG_QUALITY
-from retlab.data.shards import LARGE_SIDE
 from retlab.encoders.encoder import Encoder
 from retlab.models.model import Model
 from retlab.models.segmenter import Segmenter
-from retlab.stats.calibration import lowest_positive_risk
 
 NOTICE = "For research, not for diagnosis."
 CROP = "Crop it to the box around its field of view."
@@ -59,35 +56,26 @@ Take the mean and the standard deviation from `preprocessing.json` or from timm:
 """
 
 
-def describe(encoder: Encoder, model: Model | None) -> dict[str, Any]:
+def export_notes(encoder: Encoder, model: Model | Segmenter | None) -> dict[str, Any]:
     """What `preprocessing.json` holds."""
-    prepare = model.about["prepare"] if model else None
-    about = asdict(encoder.preprocessing) | _steps(prepare, FITS[encoder.preprocessing.fit], NORMALISE)
-    name = model.about["encoder"]["name"] if model else encoder.name
-    about |= {"encoder": name, "notice": NOTICE}
-    if model is None:
-        return about
-    risks = lowest_positive_risk(model.thresholds / model.about["temperature"])
-    thresholds = {"binary": float(risks[0]), "multilabel": np.resize(risks, len(model.task.classes)).tolist()}
-    task = {"task": model.task.name, "kind": model.task.kind, "classes": model.task.classes}
-    return about | task | {"threshold": thresholds.get(model.task.kind)}
+    steps = ["Take upright RGB."]
+    notes: dict[str, Any] = {"encoder": model.manifest.encoder.name if model else encoder.name, "notice": NOTICE}
+    if model:
+        reduction = model.manifest.reduction
+        steps += [CROP, REDUCE] if reduction.crop_to_field else [REDUCE]
+        notes |= {"prepare": reduction.model_dump(), "jpeg_quality": JPEG_QUALITY}
 
+    if isinstance(model, Segmenter):
+        canvas, thresholds = model.manifest.canvas, expit(model.manifest.thresholds).tolist()
+        steps += [ONTO_CANVAS]
+        notes |= asdict(canvas) | {"input_shape": (1, 3, *canvas.padded)}
+        notes |= {"classes": model.manifest.classes, "thresholds": thresholds}
+    else:
+        steps += [FITS[encoder.preprocessing.fit], NORMALISE]
+        notes |= asdict(encoder.preprocessing)
 
-def describe_segmenter(segmenter: Segmenter) -> dict[str, Any]:
-    prepare = {"long_side": max(LARGE_SIDE, segmenter.about["prepare"]["long_side"]), "crop_to_field": False}
-    return {
-        **_steps(prepare, ONTO_CANVAS),
-        "input_shape": (1, 3, *segmenter.canvas.padded),
-        **asdict(segmenter.canvas),
-        "encoder": segmenter.about["encoder"]["name"],
-        "classes": segmenter.classes,
-        "thresholds": expit(segmenter.thresholds.astype(float)).tolist(),
-        "notice": NOTICE,
-    }
-
-
-def _steps(prepare: dict[str, Any] | None, *last: str) -> dict[str, Any]:
-    """`prepare` has the settings by which the training photographs were stored. An encoder has none."""
-    storing = [*[CROP] * prepare["crop_to_field"], REDUCE] if prepare else []
-    steps = " ".join(["Take upright RGB.", *storing, *last, "The Python file beside this one does exactly that."])
-    return {"steps": steps} | ({"prepare": prepare, "jpeg_quality": JPEG_QUALITY} if prepare else {})
+    if isinstance(model, Model):
+        task, risks = model.task, model.risk_thresholds
+        threshold = risks[0] if task.kind == "binary" else risks or None
+        notes |= {"task": task.name, "kind": task.kind, "classes": task.classes, "threshold": threshold}
+    return {"steps": " ".join([*steps, "The Python file beside this one does exactly that."])} | notes

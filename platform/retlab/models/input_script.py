@@ -14,6 +14,7 @@ from retlab.data import decoding, field_of_view, photographs, shards
 from retlab.encoders import preprocessing
 from retlab.errors import first_line
 from retlab.evaluation.mask_heads import canvas
+from retlab.models.manifest import Manifest, SegmenterManifest
 
 HEADER = '''\
 """Prepares a photograph for the exported network exactly as retlab does. `preprocess` is at the end.
@@ -64,16 +65,12 @@ SHARED_CODE: tuple[Any, ...] = (first_line, decoding, field_of_view, shards.redu
 OWN_IMPORTS = re.compile(r"(?m)^from (?:retlab\S*|__future__) import (?:\([^)]*\)|.*)\n")
 
 
-def script_for_features(fit: preprocessing.Preprocessing, prepare: dict[str, Any] | None) -> str:
-    """`prepare` has the settings of a model's dataset. An encoder has none."""
-    return _script("numpy, scipy and Pillow", prepare, preprocessing, FOR_FEATURES.format(fit=fit))
-
-
-def script_for_masks(frame: canvas.Canvas, prepare: dict[str, Any]) -> str:
-    return _script("numpy, scipy, Pillow and torch", prepare, canvas, FOR_MASKS.format(canvas=frame))
-
-
-def _script(needs: str, prepare: dict[str, Any] | None, module: Any, ending: str) -> str:
+def input_script(fit: preprocessing.Preprocessing, manifest: Manifest | None) -> str:
+    """The script for an encoder with this preprocessing, or for the model that has this manifest."""
+    needs, module, ending = "numpy, scipy and Pillow", preprocessing, FOR_FEATURES.format(fit=fit)
+    if isinstance(manifest, SegmenterManifest):
+        needs, module, ending = "numpy, scipy, Pillow and torch", canvas, FOR_MASKS.format(canvas=manifest.canvas)
+    prepare = manifest.reduction.model_dump() if manifest else None
     header = HEADER.format(needs=needs, quality=photographs.JPEG_QUALITY, prepare=prepare)
     sources = [OWN_IMPORTS.sub("", inspect.getsource(code)) for code in (*SHARED_CODE, module)]
     script = "\n\n".join([header, *sources, READING, ending])

@@ -7,7 +7,6 @@ import io
 import logging
 import warnings
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,20 +18,18 @@ from retlab.models.model import Model
 from retlab.models.segmenter import Segmenter
 
 
-def write_onnx(encoder: Encoder, model: Model | None, file: Path) -> None:
-    """It takes a batch of any size."""
-    network = _Calibrated(model) if model else encoder.model
-    outputs = ["values" if model.task.kind == "regression" else "probabilities"] if model else []
+def write_onnx(encoder: Encoder, model: Model | Segmenter | None, file: Path) -> None:
+    """A segmenter takes one canvas at a time. An encoder and a classifier take a batch of any size."""
     size = encoder.preprocessing.size
-    _write(network, (2, 3, size, size), [*outputs, "features"], file, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
+    network, outputs = encoder.model, ["features"]
+    example, any_batch = torch.zeros(2, 3, size, size), ({0: torch.export.Dim.DYNAMIC},)
+    if isinstance(model, Model):
+        network = CalibratedClassifier(model)
+        outputs = ["values" if model.task.kind == "regression" else "probabilities", "features"]
+    elif isinstance(model, Segmenter):
+        network, outputs = nn.Sequential(model.network, nn.Sigmoid()), ["probabilities"]
+        example = torch.zeros(1, 3, *model.manifest.canvas.padded)
 
-
-def write_segmenter_onnx(segmenter: Segmenter, file: Path) -> None:
-    """It takes one canvas at a time."""
-    _write(nn.Sequential(segmenter, nn.Sigmoid()), (1, 3, *segmenter.canvas.padded), ["probabilities"], file)
-
-
-def _write(network: nn.Module, shape: tuple[int, ...], outputs: list[str], file: Path, **options: Any) -> None:
     import_extra("onnxscript", "onnx")
     for name in ("torch.onnx", "onnxscript", "onnx_ir"):
         logging.getLogger(name).setLevel(logging.ERROR)
@@ -40,11 +37,11 @@ def _write(network: nn.Module, shape: tuple[int, ...], outputs: list[str], file:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             program = torch.onnx.export(
                 network.eval(),
-                (torch.zeros(shape),),
+                (example,),
                 input_names=["images"],
                 output_names=outputs,
+                dynamic_shapes=None if isinstance(model, Segmenter) else any_batch,
                 verbose=False,
-                **options,
             )
     except torch.onnx.OnnxExporterError as error:
         raise RetlabError(f"torch can't export this network: {first_line(error.__cause__ or error)}") from error
@@ -54,11 +51,13 @@ def _write(network: nn.Module, shape: tuple[int, ...], outputs: list[str], file:
     program.save(file)
 
 
-class _Calibrated(nn.Module):
+class CalibratedClassifier(nn.Module):
+    """From normalised images to a model's probabilities, or a regression's values, and to the features."""
+
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.network = Classifier(model.encoder, model.head, model.projected)
-        self.kind, self.temperature = model.task.kind, model.about["temperature"]
+        self.kind, self.temperature = model.task.kind, model.manifest.temperature
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.network.features(images)

@@ -3,60 +3,104 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from PIL import Image
 
 from retlab.data.dataset import Dataset
 from retlab.data.decoding import Unreadable
-from retlab.data.photographs import decode_stored, find_photographs
-from retlab.data.shards import printable, read_rows, shard_file
+from retlab.data.labels.names import EYES
+from retlab.data.labels.patients import patients_in_names, spelling_of
+from retlab.data.photographs import decode_stored, encode_jpeg, find_photographs
+from retlab.data.shards import printable, read_rows, reduce_photograph, shard_file
 from retlab.errors import UserError
 from retlab.io.records import read_record
 from retlab.io.storage import FILE_FAULTS, Location
-from retlab.models.model import Model
+from retlab.models.manifest import Manifest, SegmenterManifest
 
 
 @dataclass(frozen=True, slots=True)
-class Asked:
-    """One photograph to predict."""
+class InputPhotograph:
+    """Where one photograph is, and whose it is, if that is known."""
 
     path: str  # as it is shown
-    file: Location
-    row: int | None = None  # in a shard
+    file: Location  # its own, or a dataset's shard
+    row: int | None = None  # in the shard
+    size: tuple[int, int] = (0, 0)  # the width and height of the file that the shard's row was made from
+    patient: str | None = None
+    eye: str | None = None
+    visit: str | None = None
 
-    def read(self, model: Model) -> Image.Image:
-        if self.row is not None:
-            return decode_stored(read_rows([(self.file, self.row)])[0])
+    def read(self, manifest: Manifest) -> tuple[Image.Image, tuple[int, int]]:
+        """The image, reduced and compressed as the model's training photographs were, and its original size."""
         try:
+            if self.row is not None:
+                place = [(self.file, self.row)]
+                large = read_rows(place, "large_image")[0] if isinstance(manifest, SegmenterManifest) else None
+                return decode_stored(large or read_rows(place)[0]), self.size
             with self.file.open() as file:
-                return model.as_stored(file)
+                original, reduced, _ = reduce_photograph(file, manifest.reduction)
+            return decode_stored(encode_jpeg(reduced)), original.size
         except FILE_FAULTS as error:
             raise Unreadable(error.strerror or "can't be opened") from error
 
 
-def photographs_in(sources: Sequence[Location], model: Model, warn: Callable[[str], None]) -> list[Asked]:
+def photographs_in(
+    sources: Sequence[Location], manifest: Manifest, warn: Callable[[str], None]
+) -> list[InputPhotograph]:
     """Paths are relative to a single folder, and whole if there are several sources."""
-    asked = []
+    photographs = []
     for source in sources:
         prefix = f"{source}/" if len(sources) > 1 else ""
         if source.is_file():
-            asked.append(Asked(printable(str(source) if prefix else source.name), source))
+            photographs.append(InputPhotograph(printable(str(source) if prefix else source.name), source))
         elif not source.is_dir():
             raise UserError(f"There is no file or folder {source}.")
         elif read_record(source):
-            dataset = Dataset.open(source)
-            if dataset.record.inputs["settings"]["crop_to_field"] != model.about["prepare"]["crop_to_field"]:
-                raise UserError(f"{source} and the model's data differ in crop_to_field. Give the original files.")
-            places = dataset.manifest.select(["path", "shard", "row"]).sort_by("path").to_pylist()
-            asked += [Asked(prefix + one["path"], shard_file(source, one["shard"]), one["row"]) for one in places]
+            photographs += _in_dataset(Dataset.open(source), prefix, manifest)
         else:
-            files, links = source.files_and_links()
-            for path, fate in links.items():
-                warn(f"{source / path} is {fate}.")
-            if not (found := find_photographs(source, files)):
-                raise UserError(f"There are no photographs in {source}.")
-            asked += [Asked(printable(prefix + entry.path), source / entry.path) for entry in found]
-    if not asked:
+            photographs += _in_folder(source, prefix, warn)
+    if not photographs:
         raise UserError("Give at least one photograph, folder or dataset.")
-    return asked
+    are_all_files = all(photograph.row is None for photograph in photographs)
+    return _with_patients_from_names(photographs) if are_all_files else photographs
+
+
+def _in_folder(folder: Location, prefix: str, warn: Callable[[str], None]) -> list[InputPhotograph]:
+    files, links = folder.files_and_links()
+    for path, fate in links.items():
+        warn(f"{folder / path} is {fate}.")
+    if not (found := find_photographs(folder, files)):
+        raise UserError(f"There are no photographs in {folder}.")
+    return [InputPhotograph(printable(prefix + entry.path), folder / entry.path) for entry in found]
+
+
+def _in_dataset(dataset: Dataset, prefix: str, manifest: Manifest) -> list[InputPhotograph]:
+    if dataset.record.inputs["settings"]["crop_to_field"] != manifest.reduction.crop_to_field:
+        raise UserError(f"{dataset.folder} and the model's input differ in crop_to_field. Give the original files.")
+    # Two datasets may number their patients alike.
+    origin = f" in {dataset.folder}" if prefix else ""
+    return [
+        InputPhotograph(
+            path=prefix + entry["path"],
+            file=shard_file(dataset.folder, entry["shard"]),
+            row=entry["row"],
+            size=(entry["width"], entry["height"]),
+            patient=entry["patient"] and entry["patient"] + origin,
+            eye=entry["eye"],
+            visit=entry.get("visit"),
+        )
+        for entry in dataset.manifest.sort_by("path").to_pylist()
+    ]
+
+
+def _with_patients_from_names(photographs: list[InputPhotograph]) -> list[InputPhotograph]:
+    """As in `prepare`: only if every file is named by an ID and an eye, as `10_left.jpg` is."""
+    entries = patients_in_names([photograph.path for photograph in photographs], None, [])
+    if len(entries) < len(photographs):
+        return photographs
+    spellings = {spelling_of(entry.fields["patient"]): entry.fields["patient"] for entry in entries}
+    return [
+        replace(photograph, patient=spellings[spelling_of(fields["patient"])], eye=EYES[fields["eye"].casefold()])
+        for photograph, fields in zip(photographs, (entry.fields for entry in entries), strict=True)
+    ]

@@ -1,4 +1,4 @@
-"""A model's row for each photograph."""
+"""A classifier's row of predictions for each photograph."""
 
 from __future__ import annotations
 
@@ -13,71 +13,83 @@ from PIL import Image
 from retlab.data.decoding import Unreadable
 from retlab.data.quality import QUALITY_COLUMNS, measure_quality
 from retlab.models.model import Model
-from retlab.models.photographs import Asked
+from retlab.models.photographs import InputPhotograph
 from retlab.stats.bootstrap import Floats
-from retlab.stats.calibration import lowest_positive_risk
 
 LEADING, TRAILING = ("path", "prediction"), ("distance", "unfamiliar", "problem", "heatmaps", "model")
 
 
 @dataclass
 class Prediction:
-    """One photograph's row, with what its heat maps need. An unreadable one has only the row."""
+    """What a model says of one photograph."""
 
-    row: dict[str, Any]
-    image: Image.Image | None = None
-    logits: Floats | None = None
+    photograph: InputPhotograph
+    row: dict[str, Any]  # its cells in the table
+    image: Image.Image | None = None  # while it is worked on; an unreadable photograph has none
+    logits: Floats | None = None  # a classifier's
+    fault: str = ""  # why it is ungradable
+
+    @classmethod
+    def unreadable(cls, photograph: InputPhotograph, error: Unreadable) -> Prediction:
+        return cls(photograph, {"path": photograph.path, "problem": f"unreadable: {error}"})
 
 
 def columns_of(model: Model) -> list[str]:
-    return [*LEADING, *_class_columns(model), *TRAILING, *quality_columns(model), *_thresholds(model)]
+    return [*LEADING, *_class_columns(model), *TRAILING, *_quality_columns(model), *_threshold_cells(model)]
 
 
-def quality_columns(model: Model) -> list[str]:
-    """A model of gradability has a class of the same name, which keeps its column."""
-    return [f"retlab {name}" if name in model.task.classes else name for name in QUALITY_COLUMNS]
+def predict_batch(model: Model, photographs: Sequence[InputPhotograph], dtype: torch.dtype) -> list[Prediction]:
+    predictions = [_opened(photograph, model) for photograph in photographs]
+    readable = [(prediction, prediction.image) for prediction in predictions if prediction.image]
+    if not readable:
+        return predictions
+
+    pixels = np.stack([model.encoder.preprocessing.pixels(image) for _, image in readable])
+    features = model.encoder.embed_pixels(pixels, dtype)
+    features = model.encoder.project(features) if model.projected else features
+    all_logits, distances = model.head.logits(features), model.familiarity.distance(features)
+
+    for (prediction, image), logits, distance in zip(readable, all_logits, distances, strict=True):
+        quality = measure_quality(image)
+        prediction.logits, prediction.fault = logits, quality.reason
+        prediction.row |= _answer_cells(model, logits)
+        prediction.row |= {"distance": round(float(distance), 3), "unfamiliar": not distance <= 1}
+        prediction.row |= dict(zip(_quality_columns(model), quality.cells().values(), strict=True))
+    return predictions
 
 
-def predict_batch(model: Model, asked: Sequence[Asked], dtype: torch.dtype) -> list[Prediction]:
-    found, encoder = [Prediction({"path": one.path}) for one in asked], model.encoder
-    for prediction, photograph in zip(found, asked, strict=True):
-        try:
-            prediction.image = photograph.read(model)
-        except Unreadable as error:
-            prediction.row["problem"] = f"unreadable: {error}"
-    if not (readable := [(one, one.image) for one in found if one.image]):
-        return found
-    features = encoder.embed_pixels(np.stack([encoder.preprocessing.pixels(image) for _, image in readable]), dtype)
-    features = encoder.project(features) if model.projected else features
-    thresholds = _thresholds(model)
-    results = zip(readable, model.head.logits(features), model.familiarity.distance(features), strict=True)
-    for (one, image), logits, distance in results:
-        one.logits, chances = logits, _rounded(model.probabilities(logits[None])[0], thresholds)
-        if model.task.kind == "regression":
-            one.row["prediction"] = chances[0]
-        else:
-            one.row["prediction"] = "; ".join(model.task.classes[index] for index in model.called(logits))
-            one.row |= dict(zip(_class_columns(model), chances, strict=True)) | thresholds
-        one.row |= {"distance": round(float(distance), 3), "unfamiliar": not distance <= 1}
-        one.row |= dict(zip(quality_columns(model), measure_quality(image).cells().values(), strict=True))
-    return found
+def _opened(photograph: InputPhotograph, model: Model) -> Prediction:
+    try:
+        image, _ = photograph.read(model.manifest)
+    except Unreadable as error:
+        return Prediction.unreadable(photograph, error)
+    return Prediction(photograph, {"path": photograph.path}, image)
+
+
+def _answer_cells(model: Model, logits: Floats) -> dict[str, Any]:
+    chances = model.probabilities(logits[None])[0]
+    # Rounding must not carry a risk across its threshold.
+    is_near_threshold = (np.abs(chances[:, None] - model.risk_thresholds) < 1e-6).any(1)
+    rounded = np.where(is_near_threshold, chances, chances.round(6)).tolist()
+    if model.task.kind == "regression":
+        return {"prediction": rounded[0]}
+    called = "; ".join(model.task.classes[index] for index in model.called(logits))
+    return {"prediction": called} | dict(zip(_class_columns(model), rounded, strict=True)) | _threshold_cells(model)
 
 
 def _class_columns(model: Model) -> list[str]:
     return [f"class {name}" if name in LEADING + TRAILING else name for name in model.task.classes]
 
 
-def _thresholds(model: Model) -> dict[str, float]:
-    """By column, the risk from which a photograph is called positive. Other kinds of task have none."""
-    if model.task.kind not in ("binary", "multilabel"):
-        return {}
+def _quality_columns(model: Model) -> list[str]:
+    return [_unlike_a_class(name, model) for name in QUALITY_COLUMNS]
+
+
+def _threshold_cells(model: Model) -> dict[str, float]:
     names = ["threshold"] if model.task.kind == "binary" else [f"threshold {label}" for label in model.task.classes]
-    names = [f"retlab {name}" if name in model.task.classes else name for name in names]
-    risks = lowest_positive_risk(model.thresholds / model.about["temperature"])
-    return dict(zip(names, np.broadcast_to(risks, len(names)).tolist(), strict=True))
+    return {_unlike_a_class(name, model): risk for name, risk in zip(names, model.risk_thresholds, strict=False)}
 
 
-def _rounded(chances: Floats, thresholds: dict[str, float]) -> list[float]:
-    """To six places, unless that could carry one across a threshold."""
-    is_close = (np.abs(chances[:, None] - list(thresholds.values())) < 1e-6).any(1)
-    return list(np.where(is_close, chances, chances.round(6)).tolist())
+def _unlike_a_class(column: str, model: Model) -> str:
+    """A model of gradability may have a class `ungradable`, which keeps its column."""
+    return f"retlab {column}" if column in model.task.classes else column

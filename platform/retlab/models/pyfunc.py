@@ -8,11 +8,13 @@ from typing import Any
 import pandas as pd
 import torch
 
+from retlab.encoders.encoder import BATCH_SIZES
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
 from retlab.io.storage import Location
-from retlab.models.model import Model, load_model
-from retlab.models.photographs import Asked
+from retlab.models.loading import load_classifier
+from retlab.models.model import Model
+from retlab.models.photographs import InputPhotograph
 from retlab.models.predictions import columns_of, predict_batch
 
 
@@ -28,14 +30,14 @@ class PhotographModel:
         if "path" not in table and table.shape[1] > 1:
             raise UserError("Give the photographs' paths, as a list or as a table's column `path`.")
         paths = table["path"] if "path" in table else table.to_numpy().ravel()
-        asked = [Asked(str(path), Location.of(str(path))) for path in paths]
-        dtype = choose_dtype(self.model.about["encoder"]["precision"], torch.device("cpu"))
-        batches = (asked[start : start + 16] for start in range(0, len(asked), 16))
-        rows = [one.row for batch in batches for one in predict_batch(self.model, batch, dtype)]
-        return pd.DataFrame(
-            rows, columns=[name for name in columns_of(self.model) if name not in ("heatmaps", "model")]
-        )
+        photographs = [InputPhotograph(str(path), Location.of(str(path))) for path in paths]
+        dtype = choose_dtype(self.model.manifest.encoder.precision, torch.device("cpu"))
+        rows = []
+        for start in range(0, len(photographs), BATCH_SIZES["cpu"]):
+            batch = photographs[start : start + BATCH_SIZES["cpu"]]
+            rows += [prediction.row for prediction in predict_batch(self.model, batch, dtype)]
+        return pd.DataFrame(rows, columns=columns_of(self.model)).drop(columns=["heatmaps", "model"])
 
 
 def _load_pyfunc(path: str) -> PhotographModel:
-    return PhotographModel(load_model(Location.of(path)))
+    return PhotographModel(load_classifier(Location.of(path)))

@@ -17,29 +17,33 @@ from retlab.encoders.timm_models import CONFIG, TimmEncoder
 from retlab.errors import UserError
 from retlab.io.storage import Location
 from retlab.models.model import Model
+from retlab.models.segmenter import Segmenter
 
 
-def fit_for_timm(encoder: Encoder, model: Model | None) -> TimmEncoder:
-    """A copy that gives the same features, under a preprocessing that timm's transform can follow."""
-    is_timms = isinstance(encoder, TimmEncoder) and not isinstance(encoder.model, LesionNetwork)
-    if not is_timms or (model and model.projected):
+def write_timm(encoder: Encoder, model: Model | Segmenter | None, folder: Location) -> TimmEncoder:
+    """Returns the copy of the encoder that was written, whose preprocessing timm's transform can follow."""
+    if isinstance(model, Segmenter):
+        raise _refusal("timm can't build a segmenter")
+    if not isinstance(encoder, TimmEncoder) or isinstance(encoder.model, LesionNetwork) or (model and model.projected):
         raise _refusal(f"'{encoder.name}' isn't a network that timm can build")
     if encoder.readout != "cls":
         raise _refusal(f"timm can't build the read-out '{encoder.readout}' of '{encoder.name}'")
-    if model and model.about["prepare"]["crop_to_field"]:
+    if model and model.manifest.prepare.crop_to_field:
         raise _refusal("timm's transform can't crop a photograph to its field of view, as this model needs")
     if encoder.preprocessing.fit == "pad-corner":
         raise _refusal(f"timm's transform can't pad at the right and the bottom, as '{encoder.name}' needs")
-    assert isinstance(encoder, TimmEncoder)
+
     encoder = replace(encoder, model=copy.deepcopy(encoder.model).cpu())
-    return _with_black_padding(encoder) if encoder.preprocessing.fit == "pad" else encoder
-
-
-def write_timm(encoder: TimmEncoder, model: Model | None, folder: Location) -> None:
-    """`encoder` is from `fit_for_timm`, and gets the model's classifier."""
-    if model is None:
+    if encoder.preprocessing.fit == "pad":
+        encoder = _with_black_padding(encoder)
+    if model:
+        _save_with_classifier(encoder, model, folder)
+    else:
         encoder.save(folder)
-        return
+    return encoder
+
+
+def _save_with_classifier(encoder: TimmEncoder, model: Model, folder: Location) -> None:
     weight, bias = _calibrated_classifier(model)
     network: Any = encoder.model
     network.reset_classifier(len(bias))
@@ -75,7 +79,7 @@ def _with_black_padding(encoder: TimmEncoder) -> TimmEncoder:
 
 def _calibrated_classifier(model: Model) -> tuple[torch.Tensor, torch.Tensor]:
     """Weights [outputs, D] and biases, with the z-scoring and the temperature folded in. Binary gets two logits."""
-    head, temperature = model.head, model.about["temperature"]
+    head, temperature = model.head, model.manifest.temperature
     weight = head.weight / head.std[:, None] / temperature
     bias = head.bias / temperature - head.mean @ weight
     if model.task.kind == "binary":

@@ -1,127 +1,59 @@
-"""Writing models. No file is a pickle."""
+"""Writing a model's folder."""
 
 from __future__ import annotations
 
-import functools
-import math
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+import platform
 from typing import Any
 
 import numpy as np
+import yaml
 from safetensors.numpy import save
 
-from retlab.data.provenance import Provenance, describe_photographs
-from retlab.encoders.encoder import Encoder
-from retlab.encoders.timm_models import TimmEncoder
+from retlab.data.provenance import Provenance
 from retlab.encoders.weights import write_with_notes
-from retlab.evaluation.fitting import Fit
-from retlab.evaluation.photographs import Features
-from retlab.evaluation.plan import Cell, Plan
-from retlab.evaluation.probe import Head
-from retlab.evaluation.protocols import PROBE
-from retlab.io.records import fingerprint, provenance
 from retlab.io.storage import Location
-from retlab.models.familiarity import Familiarity
-from retlab.models.model import ABOUT, ENCODER, FORMAT_VERSION, HEAD, PATTERN, TUNED, pattern_features
+from retlab.models.folders import ENCODER, HEAD, PATTERN, TUNED, pattern_features
+from retlab.models.manifest import MANIFEST
+from retlab.models.model import Model
+from retlab.models.segmenter import Segmenter
+
+# It names no environment for MLflow to build: the model loads where retlab is installed.
+MLFLOW_FLAVOR = {"loader_module": "retlab.models.pyfunc", "python_version": platform.python_version()}
 
 
-def model_folder(evaluation: Location, cell: Cell, fold: int) -> Location:
-    parts = (cell.dataset, cell.task, cell.encoder)
-    safe = [re.sub(r"[^\w-]+", "-", part)[:60] for part in parts]
-    distinct = [] if tuple(safe) == parts else [fingerprint(parts)[:6]]
-    name = ".".join([*safe, *[cell.protocol] * (cell.protocol != PROBE), f"fold{fold}", *distinct])
-    return evaluation / f"models/{name}"
+def write_model(
+    folder: Location, model: Model | Segmenter, fitted_on: Provenance, saved_encoders: dict[str, Location] | None = None
+) -> None:
+    """`fitted_on` lists the photographs whose labels it learnt from.
+
+    Models that are written with the same `saved_encoders`, empty at first, share their encoders' files.
+    """
+    encoder, entry = model.encoder, model.manifest.encoder
+    (encoder.provenance | fitted_on).write(folder)
+    if entry.stored:
+        first_copy = ({} if saved_encoders is None else saved_encoders).setdefault(entry.fingerprint, folder / ENCODER)
+        _store(encoder.inheriting(fitted_on) if entry.tuned else encoder, folder / ENCODER, first_copy)
+    elif entry.tuned:
+        write_with_notes(folder / TUNED, encoder.model.state_dict(), None)
+
+    arrays = model.head_arrays() | {PATTERN: pattern_features(encoder, entry.projected)}
+    (folder / HEAD).write_bytes(save({name: np.asarray(array, order="C") for name, array in arrays.items()}))
+    if isinstance(model, Model):
+        (folder / "MLmodel").write_text(yaml.safe_dump({"flavors": {"python_function": MLFLOW_FLAVOR}}))
+    (folder / MANIFEST).write_json(model.manifest.model_dump())  # last, so that a folder that has it is whole
 
 
-def write_head(folder: Location, head: Head, familiarity: Familiarity, encoder: Encoder, projected: bool) -> None:
-    arrays = {key: value for key, value in vars(head).items() if key != "c"}
-    arrays |= {f"familiarity.{key}": value for key, value in vars(familiarity).items()}
-    arrays[PATTERN] = pattern_features(encoder, projected)
-    (folder / HEAD).write_bytes(save({key: np.ascontiguousarray(value) for key, value in arrays.items()}))
+def _store(encoder: Any, folder: Location, first_copy: Location) -> None:
+    if folder == first_copy:
+        encoder.save(folder)
+        return
+    for entry in first_copy.files():
+        (first_copy / entry.path).copy_to(folder / entry.path)  # a hard link, on one disk
 
 
-def describe_encoder(
-    encoder: Encoder, name: str, stored: bool, precision: str, tuned: bool = False, projected: bool = False
-) -> dict[str, Any]:
-    """For `model.json`."""
-    return {
-        "name": name,
-        "fingerprint": encoder.fingerprint,
-        "stored": stored,
-        "loaded_as": None if stored else encoder.origin.loaded_as,
-        "tuned": tuned,
-        "preprocessing": asdict(encoder.preprocessing),
-        "readout": encoder.readout,
-        "projected": projected,
-        "precision": precision,
-    }
+def __getattr__(name: str) -> Any:  # FORMER
+    from retlab.models import former
 
-
-class ModelWriter:
-    """Writes each fit of one evaluation as a folder that predicts by itself."""
-
-    def __init__(self, evaluation: Location, plan: Plan) -> None:
-        self.folder, self.plan = evaluation, plan
-        self._provenance = provenance()
-        self._stored: dict[str, Location] = {}  # by fingerprint: the probes of one encoder share its files
-        self._described = functools.cache(lambda dataset: describe_photographs(plan.datasets[dataset]))
-
-    def write(
-        self,
-        cell: Cell,
-        fit: Fit,
-        encoder: Encoder,
-        features: Mapping[str, Features],
-        epochs: Sequence[Mapping[str, Any]] = (),
-    ) -> None:
-        """`model.json` comes last, so a folder that has it is whole."""
-        assert fit.head
-        cohort, dataset, settings = self.plan.cohort_of(cell), self.plan.datasets[cell.dataset], self.plan.settings
-        folder, tuned = model_folder(self.folder, cell, fit.fold), bool(epochs)
-        projected = settings.features.projected and encoder.projection is not None
-        stored = isinstance(encoder, TimmEncoder) and not projected and (tuned or not _can_be_downloaded(encoder))
-        split = cohort.splits.folds[fit.fold]
-        fitted_on = Provenance.of(self._described(cell.dataset).take(np.r_[split.train, split.val]), labelled=True)
-        (encoder.provenance | fitted_on).write(folder)
-        if stored:
-            self._store(encoder.inheriting(fitted_on) if tuned else encoder, folder / ENCODER)
-        elif tuned:
-            write_with_notes(folder / TUNED, encoder.model.state_dict(), None)
-
-        own = features[cell.dataset]
-        write_head(folder, fit.head, Familiarity.fit(own[split.train], own[split.val]), encoder, projected)
-        about = {
-            "format_version": FORMAT_VERSION,
-            "dataset": cell.dataset,
-            "synthetic": dataset.synthetic,
-            "task": asdict(cohort.task),
-            "protocol": cell.protocol,
-            "fold": fit.fold,
-            "folds": len(cohort.splits.folds),
-            "train_labels": fit.train_labels,
-            "validation_labels": fit.validation_labels,
-            "prepare": dataset.record.inputs["settings"],
-            "encoder": describe_encoder(encoder, cell.encoder, stored, settings.features.precision, tuned, projected),
-            "c": None if tuned else fit.head.c,
-            "epochs": list(epochs),
-            "temperature": fit.temperature,
-            "threshold": None if math.isnan(fit.threshold) else fit.threshold,
-            "specificity": cohort.specificity,
-            "provenance": self._provenance,
-        }
-        (folder / ABOUT).write_json(about)
-
-    def _store(self, encoder: Any, folder: Location) -> None:
-        first = self._stored.setdefault(encoder.fingerprint, folder)
-        if first == folder:
-            encoder.save(folder)
-            return
-        for entry in first.files():
-            (first / entry.path).copy_to(folder / entry.path)
-
-
-def _can_be_downloaded(encoder: Encoder) -> bool:
-    name = (encoder.origin.loaded_as or {}).get("name")
-    return name is not None and "@" not in name and "local-dir:" not in name
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(former, name)

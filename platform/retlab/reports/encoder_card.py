@@ -18,9 +18,8 @@ from retlab.encoders.catalogue import CATALOGUE
 from retlab.encoders.names import split_options
 from retlab.io import workspace
 from retlab.io.storage import Location
+from retlab.reports.model_card import CARD, NOTICE
 
-CARD = "README.md"
-NOTICE = "**For research, not for diagnosis.** Other cameras and populations need their own test."
 HUB_LICENCES = {"Apache 2.0": "apache-2.0", "MIT": "mit", "CC BY-NC 4.0, gated": "cc-by-nc-4.0"}
 TERM_TITLES = {
     "hmi": "HighFreqMI",

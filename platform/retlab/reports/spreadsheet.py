@@ -31,7 +31,7 @@ def without_nan(rows: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
 
 
 def read_csv(file: Location) -> list[dict[str, str]]:
-    return list(csv.DictReader(io.StringIO(file.read_bytes().decode())))
+    return list(csv.DictReader(io.StringIO(file.read_bytes().decode(), newline="")))
 
 
 def _cell(value: object) -> object:
