@@ -78,9 +78,9 @@ def _in_folder(folder: Location, prefix: str, warn: Callable[[str], None]) -> li
 def _in_dataset(dataset: Dataset, prefix: str, manifest: Manifest) -> list[InputPhotograph]:
     if dataset.record.inputs["settings"]["crop_to_field"] != manifest.reduction.crop_to_field:
         raise UserError(f"{dataset.folder} and the model's input differ in crop_to_field. Give the original files.")
-    # Two datasets may number their patients alike.
-    origin = f" in {dataset.folder}" if prefix else ""
-    return [
+    origin = f" in {dataset.folder}" if prefix else ""  # two datasets may number their patients alike
+    entries = dataset.manifest.select(["path", "shard", "row", "width", "height", "patient", "eye"]).to_pylist()
+    photographs = [
         InputPhotograph(
             path=prefix + entry["path"],
             file=shard_file(dataset.folder, entry["shard"]),
@@ -88,10 +88,11 @@ def _in_dataset(dataset: Dataset, prefix: str, manifest: Manifest) -> list[Input
             size=(entry["width"], entry["height"]),
             patient=entry["patient"] and entry["patient"] + origin,
             eye=entry["eye"],
-            visit=entry.get("visit"),
+            visit=visit,
         )
-        for entry in dataset.manifest.sort_by("path").to_pylist()
+        for entry, visit in zip(entries, dataset.visits, strict=True)
     ]
+    return sorted(photographs, key=lambda photograph: photograph.path)
 
 
 def _with_patients_from_names(photographs: list[InputPhotograph]) -> list[InputPhotograph]:
