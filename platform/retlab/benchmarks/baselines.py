@@ -58,17 +58,12 @@ def pillow_reduce(source: Path, target: Path, long_side: int) -> None:
     image.resize(reduced_size(image.size, long_side), Image.Resampling.BICUBIC).save(target, quality=JPEG_QUALITY)
 
 
-def loader(files: Any, transform: Any, batch_size: int, device: torch.device, workers: int) -> DataLoader:
-    read = functools.partial(_read_batch, transform)
-    return DataLoader(files, batch_size, num_workers=workers, collate_fn=read, pin_memory=device.type == "cuda")
-
-
 def _read_batch(transform: Callable[[Image.Image], Tensor], files: Sequence[Path]) -> Tensor:
     return torch.stack([transform(Image.open(file).convert("RGB")) for file in files])
 
 
 def transformers_mae(
-    vit: Any, settings: PretrainSettings, files: Sequence[Path], device: torch.device, dtype: torch.dtype, workers: int
+    vit: Any, settings: PretrainSettings, files: Any, device: torch.device, dtype: torch.dtype, workers: int
 ) -> Callable[[], None]:
     """A training step of `ViTMAEForPreTraining` at the size of the timm `vit`, with its data. `files` must last."""
     transformers: Any = import_extra("transformers", "clip")
@@ -100,7 +95,10 @@ def transformers_mae(
             v2.Normalize(IMAGENET_MEAN, IMAGENET_STD),
         ]
     )
-    batches = iter(loader(files, transform, settings.train.batch_size, device, workers))
+    read, on_gpu = functools.partial(_read_batch, transform), device.type == "cuda"
+    batches = iter(
+        DataLoader(files, settings.train.batch_size, num_workers=workers, collate_fn=read, pin_memory=on_gpu)
+    )
 
     def step() -> None:
         with autocast(device, dtype):

@@ -18,7 +18,8 @@ from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from retlab.benchmarks.commands import run_command, run_python
+from retlab.benchmarks.commands import run_process, run_retlab
+from retlab.benchmarks.inputs import Setup
 from retlab.cluster.connection import Cluster
 from retlab.cluster.local_ray import environment
 from retlab.data.corpus import Corpus
@@ -28,6 +29,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
 from retlab.io.storage import Location
+from retlab.reports.formats import with_interval
 from retlab.reports.terminal import aligned
 from retlab.stats.bootstrap import Estimate, bootstrap
 from retlab.stats.metrics import Weights, ranking
@@ -48,10 +50,11 @@ torch.save(student.state_dict(), f"{run}/student.pt")
 """
 
 
-def race_lightly_train(dataset: Dataset, steps: int) -> str:
-    """Whole runs of a quarter of `steps`, and of all of them. No test photograph is read."""
+def race_lightly_train(setup: Setup) -> str:
+    """Whole runs of a quarter of the steps, and of all of them. No test photograph is read."""
     if not (python := shutil.which(os.environ.get("RETLAB_LIGHTLY_PYTHON", ""))):
         raise UserError("Set RETLAB_LIGHTLY_PYTHON to the Python of an environment that has lightly-train and timm.")
+    dataset, steps = setup.datasets[0], setup.steps
     judge, corpus = Judge(dataset), select_for_pretraining([dataset]).corpus
     with tempfile.TemporaryDirectory() as scratch:
         home, runs = Path(scratch), []
@@ -60,13 +63,12 @@ def race_lightly_train(dataset: Dataset, steps: int) -> str:
         for length in sorted({max(1, steps // 4), steps}):
             runs += [("lightly-train", length, *_distil(python, home, corpus, length))]
             run = home / f"retlab-{length}"
-            cost = run_command(home, "pretrain", "--data", dataset.folder, f"--set=train.steps={length}", "--out", run)
+            cost = run_retlab(home, "pretrain", "--data", dataset.folder, f"--set=train.steps={length}", "--out", run)
             runs += [("retlab", length, cost.seconds, load_encoder(run))]
     start, rows = judge.macro_auroc(load_encoder(START)), [["", f"Steps of {BATCH}", "Seconds", "Gain in macro AUROC"]]
     for name, length, seconds, encoder in sorted(runs, key=lambda run: run[:2]):
         gain = judge.macro_auroc(encoder) - start
-        low, high = gain.interval()
-        rows.append([name, str(length), f"{seconds:.0f}", f"{gain.value:+.3f} ({low:+.3f} to {high:+.3f})"])
+        rows.append([name, str(length), f"{seconds:.0f}", with_interval(gain.value, *gain.interval(), "+.3f")])
     return f"{aligned(rows)}\n{START} scores {start.value:.3f}, cross-validated on {len(judge.rows)} photographs."
 
 
@@ -104,7 +106,7 @@ def _distil(python: str, home: Path, corpus: Corpus, steps: int) -> tuple[float,
     for number, stored in enumerate(corpus.read(np.random.default_rng(0).permutation(len(corpus))[: steps * BATCH])):
         (photos / f"{number}.jpg").write_bytes(stored)
     with environment(QUIET):
-        seconds = run_python(home, "-c", DISTIL, home, photos.parent, BATCH, python=python).seconds
+        seconds = run_process(home, python, "-c", DISTIL, home, photos.parent, BATCH).seconds
     encoder = load_encoder(START)
     encoder.model.load_state_dict(torch.load(photos.parent / "student.pt"))
     return seconds, replace(encoder, name="lightly-train's encoder")

@@ -1,4 +1,4 @@
-"""What all the rows of the speed table share."""
+"""A row of the speed table, and the tools that measure one."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import cv2
 import torch
 from threadpoolctl import threadpool_limits
-
-from retlab.encoders.precision import choose_dtype
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Speedup:
     ours_per_second: float
     baseline_per_second: float
     unit: str
-    target: float
+    difference: float | None = None  # of the two sides' results, where they compute the same numbers
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -32,21 +31,15 @@ class Speedup:
         return self.ours_per_second / self.baseline_per_second
 
     def __str__(self) -> str:
-        verdict = "met" if self.ratio >= self.target else "missed"
-        lines = [
-            f"{self.ours_per_second:.4g} {self.unit}/s, against {self.baseline_per_second:.4g} for {self.baseline}",
-            f"ratio: {self.ratio:.2f} (target {self.target:g}, {verdict})",
-        ]
-        return "\n  ".join([self.work, *lines, *self.notes])
+        speeds = f"{self.ours_per_second:.4g} {self.unit}/s, against {self.baseline_per_second:.4g} for {self.baseline}"
+        agreement = "" if self.difference is None else f", and the results differ by {self.difference:.1e}"
+        return "\n  ".join([self.work, speeds, f"ratio: {self.ratio:.2f}{agreement}", *self.notes])
 
 
-def own_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def has_bfloat16() -> bool:
-    """Some targets depend on it."""
-    return choose_dtype("auto", own_device()) != torch.float32
+def relative_difference(ours: Any, baseline: Any) -> float:
+    """The norm of the difference between two numbers or arrays, as a share of the baseline's norm."""
+    ours, baseline = torch.as_tensor(ours, dtype=torch.float64), torch.as_tensor(baseline, dtype=torch.float64)
+    return float((ours - baseline).norm() / baseline.norm())
 
 
 def seconds_of(work: Callable[[], object]) -> float:
@@ -59,7 +52,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 
 
 def in_turns(*works: Callable[[], object], rounds: int = 5) -> list[float]:
-    """Each one's median seconds, after a round of warm-up. They alternate, so that a drift in speed cancels."""
+    """Each work's median seconds, after a round of warm-up. They alternate, so that a drift in speed cancels."""
     timed = [[seconds_of(work) for work in works] for _ in range(1 + rounds)][1:]
     return [statistics.median(seconds) for seconds in zip(*timed, strict=True)]
 
