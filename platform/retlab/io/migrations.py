@@ -193,6 +193,25 @@ def predates_checksums(metadata: Mapping[str, str]) -> bool:
     return set(metadata) in ({"progress", "scaler"}, {"notes"})
 
 
+def upgrade_supervised_checkpoint(tensors: Json, notes: Json, optimised: Sequence[str]) -> tuple[Json, Json]:
+    """Of a fine-tuning or a segmentation head. The releases numbered the parameters whose names are `optimised`."""
+    if "notes" not in notes:
+        return tensors, notes
+    if any(name.startswith("last/") for name in tensors):
+        epochs, scaler = notes["notes"]
+    else:  # a segmentation head's notes were its losses
+        epochs, scaler = list(enumerate(notes["notes"], 1)), {}
+
+    def renamed(name: str) -> str:
+        part, rest = name.split("/", 1)
+        if part == "optimizer":
+            index, key = rest.split("/")
+            return f"optimizer/{optimised[int(index)]}/{key}"
+        return name if part == "best" else f"model/{rest}"
+
+    return {renamed(name): tensor for name, tensor in tensors.items()}, {"epochs": epochs, "scaler": scaler}
+
+
 def upgraded_model(manifest: Json) -> Json:
     """A `model.json` of format 1 (a classifier) or 100 (a segmenter), in format 2. Any other is left as it is."""
     kind = manifest.get("kind", "classifier")
