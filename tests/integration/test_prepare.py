@@ -17,8 +17,6 @@ from retlab.io.records import Record, read_record
 from retlab.io.storage import Location
 from retlab.workflows.datasets import open_data
 
-pytestmark = pytest.mark.usefixtures("cluster")
-
 
 def test_photographs_are_reduced_never_enlarged_and_bad_files_reported(tmp_path):
     source, out = tmp_path / "photos", tmp_path / "dataset"
@@ -57,19 +55,23 @@ def test_the_source_is_never_written_to(photographs):
         retlab.prepare(photographs, photographs / "dataset")
 
 
-def test_an_interrupted_prepare_is_not_a_dataset_and_goes_on_from_its_shards(photographs, tmp_path):
+def test_an_interrupted_prepare_is_not_a_dataset_and_goes_on_from_its_shards(cluster, photographs, tmp_path):
     out = tmp_path / "dataset"
     retlab.prepare(photographs, out)
     whole = Dataset.open(Location.of(out))
     manifest, kept = whole.manifest, (out / "shards/00000.parquet").stat().st_mtime_ns
+    quality = (out / "quality.csv").read_text()
     whole.record.complete = False
     whole.record.write(whole.folder)
     (out / "shards/00001.parquet").unlink()
+    as_released = pq.read_table(out / "shards/00002.parquet").drop_columns("quality")
+    pq.write_table(as_released, out / "shards/00002.parquet")
     with pytest.raises(retlab.UserError, match="unfinished"):
         Dataset.open(whole.folder)
     retlab.prepare(photographs, out)
     assert Dataset.open(whole.folder).manifest.equals(manifest)
     assert (out / "shards/00000.parquet").stat().st_mtime_ns == kept
+    assert (out / "quality.csv").read_text() == quality
 
 
 def test_a_data_frame_is_a_table_and_photographs_without_a_patient_are_counted(tmp_path):

@@ -9,9 +9,14 @@ import pytest
 
 import retlab
 from retlab.data.dataset import Dataset
-from retlab.data.provenance import Provenance, describe_photographs, record_training
+from retlab.data.provenance import (
+    Provenance,
+    describe_photographs,
+    provenance_of_encoder,
+    provenance_of_model,
+    record_training,
+)
 from retlab.data.selection import select_for_pretraining, selection_of_run
-from retlab.data.stored_provenance import provenance_of_encoder, provenance_of_model
 from retlab.io.storage import Location
 from support import PROJECT, view_samples
 from support.models import tiny_vit

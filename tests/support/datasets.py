@@ -5,7 +5,7 @@ from retlab.data.audit import audit
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.manifest import build_manifest
-from retlab.data.mask_reading import MaskOptions, legends_of, survey_masks
+from retlab.data.masks.reading import MaskOptions, legends_of, survey_masks
 from retlab.data.shards import ShardJob, describe_shard, read_rows, shard_file, write_shard
 from retlab.io.storage import Location
 
@@ -43,7 +43,7 @@ class Prepared:
         settings = PrepareSettings(crop_to_field=crop_to_field)
         job = ShardJob(found.source, self.out, 0, found.labelling.paths, settings, legends, found.pseudonym_key)
         write_shard(job)
-        described, problems = describe_shard(job)
+        described, problems, _ = describe_shard(job)
         self.manifest = build_manifest(described, found.labelling)
         self.rows = {row["path"]: row for row in self.manifest.to_pylist()}
         self.audit = audit(self.manifest, found.labelling.tasks, problems + found.labelling.problems)

@@ -58,16 +58,16 @@ def audit(
         ),
         *(Problem(row["path"], "blank", "it is nearly black, or one colour") for row in rows if row["blank"]),
         *(
-            Problem(row["path"], "ungradable", f"{one.reason} (quality {one.score:.2f})")
-            for row, one in zip(rows, quality, strict=False)
-            if one.ungradable and not row["blank"]
+            Problem(row["path"], "ungradable", f"{measured.reason} (quality {measured.score:.2f})")
+            for row, measured in zip(rows, quality, strict=False)
+            if measured.ungradable and not row["blank"]
         ),
         *(Problem("", "shortcut", str(shortcut)) for shortcut in shortcuts if shortcut.is_strong),
     ]
     splits = [row["split"] or NO_SPLIT for row in rows]
     sizes = {split: count for split in ("train", "val", "test", NO_SPLIT) if (count := splits.count(split))}
     classes = {task.name: _members(task, manifest) for task in tasks}
-    flagged = np.array([one.ungradable for one in quality] or [False] * len(rows))
+    flagged = np.array([measured.ungradable for measured in quality] or [False] * len(rows))
     counts = {
         task: {name: dict(Counter(np.array(splits)[chosen].tolist())) for name, chosen in members.items()}
         for task, members in classes.items()

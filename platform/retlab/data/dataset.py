@@ -18,6 +18,7 @@ from retlab.io.storage import Location
 
 MANIFEST = "manifest.parquet"
 GRADERS = "graders.parquet"  # a row for each photograph and grader: `path`, `grader` and the label columns
+VALUES = "values.csv"  # each distinct value of the tables, in the form that `--map` takes
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from retlab.errors import first_line
 
@@ -17,18 +17,7 @@ MAX_PIXELS = 160_000_000
 UNDECODED_GREY = 128
 WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 TIFF_BITS, TIFF_PHOTOMETRIC, TIFF_PLANAR = 258, 262, 284
-
-EXIF_ORIENTATION = 0x0112
-UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
-SWAPS_SIDES = {UPRIGHT[orientation] for orientation in (5, 6, 7, 8)}
+TURNED, SIDEWAYS = range(2, 9), range(5, 9)  # EXIF orientations
 
 
 class Unreadable(Exception):
@@ -41,10 +30,14 @@ class Photograph:
 
     image: Image.Image  # may be smaller than `size`
     size: tuple[int, int]  # the file's width and height, upright
-    turn: Image.Transpose | None = None  # what made it upright
+    orientation: int = 1  # EXIF's, by which it was made upright
     eye: str | None = None
     patient: str | None = None  # a pseudonym
     patient_id: str = field(default="", repr=False)  # the header's own, which is never stored
+
+    @property
+    def was_turned(self) -> bool:
+        return self.orientation in TURNED
 
 
 def decode_image(file: IO[bytes], long_side: int | None = None, as_mask: bool = False) -> Photograph:
@@ -55,11 +48,11 @@ def decode_image(file: IO[bytes], long_side: int | None = None, as_mask: bool = 
             image: Image.Image = Image.open(file, formats=FORMATS)
             check_pixel_count(image.width * image.height)
             size = image.size
-            tiff_turn = UPRIGHT.get(getattr(image, "tag_v2", {}).get(EXIF_ORIENTATION, 1))  # `load` applies this one
+            tiff_orientation = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation, 1)  # `load` applies it
             if long_side is not None:
                 image.draft("RGB", reduced_size(size, long_side))
             image.load()
-            turn = UPRIGHT.get(image.getexif().get(EXIF_ORIENTATION, 1))
+            orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
             image = _at_full_depth(image, file)
     except UnidentifiedImageError as error:
         raise Unreadable("not an image in a supported format") from error
@@ -71,11 +64,18 @@ def decode_image(file: IO[bytes], long_side: int | None = None, as_mask: bool = 
         raise Unreadable(f"damaged or truncated: {first_line(error)}") from error
     if image.format in ("JPEG", "MPO") and _ends_undecoded(image):
         raise Unreadable("damaged or truncated: its last rows are missing")
-    upright = image if as_mask else to_rgb(image)
-    if turn is not None:
-        upright = upright.transpose(turn)
-        size = size[::-1] if turn in SWAPS_SIDES else size
-    return Photograph(upright, size, tiff_turn if turn is None else turn)
+    image = image if as_mask else to_rgb(image)
+    if orientation not in TURNED:
+        return Photograph(image, size, tiff_orientation)
+    return Photograph(turn_upright(image, orientation), size[::-1] if orientation in SIDEWAYS else size, orientation)
+
+
+def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
+    """By an EXIF orientation, which may be another file's: a mask takes its photograph's."""
+    bare = image.copy()
+    bare.info.pop("exif", None)  # Pillow would write all its tags again, and fails on a camera's odd ones
+    bare.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(bare)
 
 
 def _at_full_depth(image: Image.Image, file: IO[bytes]) -> Image.Image:

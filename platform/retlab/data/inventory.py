@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from datetime import datetime
 from typing import Any
 
 from retlab.data.copies import as_signatures, copy_groups, signature
-from retlab.data.dataset import MANIFEST
+from retlab.data.dataset import MANIFEST, Dataset
 from retlab.data.decoding import Unreadable
 from retlab.data.dicom import pseudonym_key
 from retlab.data.field_of_view import find_field
@@ -16,15 +18,18 @@ from retlab.data.labels.matching import PhotographIndex
 from retlab.data.labels.own_tables import LabelOptions
 from retlab.data.labels.reader import Labelling, read_labels
 from retlab.data.labels.tables import Grid, is_table, read_grids
-from retlab.data.mask_classes import name_classes
-from retlab.data.mask_reading import NO_MASK_OPTIONS, MaskOptions
-from retlab.data.masks import STRAY_MASK, pair_masks, stray_masks
+from retlab.data.labels.value_map import ValueMap
+from retlab.data.masks.classes import name_classes
+from retlab.data.masks.pairing import STRAY_MASK, pair_masks, stray_masks
+from retlab.data.masks.reading import NO_MASK_OPTIONS, MaskOptions
 from retlab.data.packed import is_archive, packed_photographs
-from retlab.data.photographs import find_photographs, is_hidden, may_be_dicom, read_photograph
+from retlab.data.photographs import file_fingerprint, find_photographs, is_hidden, may_be_dicom, read_photograph
 from retlab.data.problems import Problem
 from retlab.errors import UserError
 from retlab.io.records import RECORD, fingerprint
 from retlab.io.storage import FileEntry, Location
+
+CLOCK_TICK = 1  # second, by which a file's time may lag a record's
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,29 @@ class Inventory:
 
     def relabelled(self, labelling: Labelling) -> Inventory:
         return replace(self, labelling=labelling, inputs=self.inputs | _label_inputs(labelling))
+
+    @property
+    def local_masks(self) -> list[Location]:
+        return [mask for masks in self.masks.values() for mask in masks if mask.is_local]
+
+    def masks_digest(self) -> str:
+        return fingerprint([_digest(mask) for mask in self.local_masks])
+
+    def rewritten_since(self, dataset: Dataset) -> list[str]:
+        """The photographs that aren't what the dataset stored, and "a mask" if one isn't.
+
+        `inputs` know files by name, size and date, which archives and `cp -p` can repeat. The time of a file's last
+        change can't be set, so only files that changed after the dataset began are read again.
+        """
+        began = datetime.fromisoformat(dataset.record.provenance["created"]).timestamp() - CLOCK_TICK
+        stored = zip(
+            dataset.manifest["path"].to_pylist(), dataset.manifest["file_fingerprint"].to_pylist(), strict=True
+        )
+        touched = {path: digest for path, digest in stored if _changed_after(self.source / path, began)}
+        rewritten = [path for path, digest in touched.items() if _digest(self.source / path) not in (digest, None)]
+        stored_masks = dataset.record.details.get("mask_files")
+        may_differ = stored_masks and any(_changed_after(mask, began) for mask in self.local_masks)
+        return [*rewritten, "a mask"] if may_differ and self.masks_digest() != stored_masks else rewritten
 
 
 def take_inventory(source: Location, options: LabelOptions, mask_options: MaskOptions = NO_MASK_OPTIONS) -> Inventory:
@@ -63,7 +91,8 @@ def take_inventory(source: Location, options: LabelOptions, mask_options: MaskOp
     index, largest_copy = PhotographIndex(list(sizes), source.name), functools.partial(_largest_copy, source, sizes)
     packed = packed_photographs(source, files)
     tables = [file for file in files if file.path not in packed]
-    labelling = read_labels(index, _grids(source, tables, options), options, largest_copy) if sizes else None
+    value_map = ValueMap(_given_grids(options.maps))
+    labelling = read_labels(index, _grids(source, tables, options), options, value_map, largest_copy) if sizes else None
     if labelling is None or not labelling.paths:
         cause = next((f" {path} is {remedy}." for path, remedy in packed.items()), "")
         raise UserError(f"There are no photographs in {source}.{cause}")
@@ -110,7 +139,9 @@ def _label_inputs(labelling: Labelling) -> dict[str, Any]:
     return {
         "layout": labelling.layout,
         "tasks": [str(task) for task in labelling.tasks],
-        "labels": fingerprint([labelling.columns, [asdict(task) for task in labelling.tasks]]),
+        "labels": fingerprint(
+            [labelling.columns, [asdict(task) for task in labelling.tasks], *labelling.graders.items()]
+        ),
     }
 
 
@@ -120,10 +151,14 @@ def _within(source: Location, grid: Grid) -> Grid:
     return replace(grid, folders=tuple(folders))
 
 
+def _given_grids(tables: Sequence[str | Grid]) -> list[Grid]:
+    by_table = ([table] if isinstance(table, Grid) else read_grids(Location(table)) for table in tables)
+    return [grid for grids in by_table for grid in grids]
+
+
 def _grids(source: Location, files: list[FileEntry], options: LabelOptions) -> list[Grid]:
     if options.tables:
-        given = ([table] if isinstance(table, Grid) else read_grids(Location(table)) for table in options.tables)
-        return [_within(source, grid) for grids in given for grid in grids]
+        return [_within(source, grid) for grid in _given_grids(options.tables)]
     grids = []
     for file in files if options.layout != "plain" else ():
         if is_table(file.path) and not is_hidden(file.path):
@@ -132,3 +167,16 @@ def _grids(source: Location, files: list[FileEntry], options: LabelOptions) -> l
             except UserError as error:  # nobody asked for this table, so the photographs go on
                 grids.append(Grid(source / file.path, [], fault=str(error)))
     return grids
+
+
+def _changed_after(file: Location, moment: float) -> bool:
+    """An object store sets the date itself, so there the inputs tell."""
+    return file.is_local and file.is_file() and os.stat(file.uri).st_ctime >= moment
+
+
+def _digest(file: Location) -> str | None:
+    try:
+        with file.open() as stream:
+            return file_fingerprint(stream)
+    except OSError:  # the audit reports it
+        return None

@@ -1,4 +1,4 @@
-"""The manifest: what the shards say of each photograph, joined with its labels."""
+"""A dataset's tables: the manifest, which joins what the shards say with the labels, and each grader's labels."""
 
 from __future__ import annotations
 
@@ -29,6 +29,18 @@ def build_manifest(described: pa.Table, labelling: Labelling) -> pa.Table:
         columns[name] = pa.array(texts, pa.string() if name in IDENTITY else None)
     columns["group"] = described["group"]
     return pa.table(columns | {name: described[name] for name in described.column_names if name not in columns})
+
+
+def build_gradings(labelling: Labelling) -> pa.Table:
+    """A row for each photograph and each of its graders."""
+    names = list(dict.fromkeys(name for labels in labelling.graders.values() for name in labels))
+    rows = []
+    for grader, labels in labelling.graders.items():
+        for index, path in enumerate(labelling.paths):
+            given = {name: labels[name][index] if name in labels else None for name in names}
+            if any(label is not None for label in given.values()):
+                rows.append({"path": printable(path), "grader": grader} | given)
+    return pa.Table.from_pylist(rows)
 
 
 def _copy_groups(described: pa.Table) -> pa.Array:

@@ -13,7 +13,7 @@ import numpy as np
 from retlab.data.copies import copy_pairs, equal_key_links, linked
 from retlab.data.dataset import Dataset
 from retlab.data.dicom import ISSUER, pseudonym_key, pseudonym_of
-from retlab.data.labels.patients import spelling_of
+from retlab.data.labels.names import spelling_of
 from retlab.data.read_plan import Indices
 from retlab.io.records import fingerprint
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 from pathlib import PurePosixPath
 from typing import IO
@@ -64,6 +65,11 @@ def read_photograph(
     if is_dicom(file):
         return read_dicom(file, pseudonym_key)
     return decode_image(file, long_side, as_mask)
+
+
+def file_fingerprint(file: IO[bytes]) -> str:
+    file.seek(0)
+    return hashlib.sha256(file.read()).hexdigest()[:20]
 
 
 def encode_jpeg(image: Image.Image) -> bytes:

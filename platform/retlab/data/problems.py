@@ -23,6 +23,8 @@ MEANINGS = {
     "no-label": "Photographs with no label. They serve only for pre-training.",
     "no-patient": "Photographs with no patient, among others that have one. Each counts as another person.",
     "positive-class": "Tasks whose positive class is a guess. `retlab prepare --positive` chooses it.",
+    "spellings": "Tasks with classes that seem to be spellings of one. Correct values.csv, and give it as --map.",
+    "no-majority": "Photographs on which no label had more than half of the graders' votes. They keep a label.",
     "two-scales": "Columns of numbers that seem to be in two units.",
     "duplicate": "Copies of another photograph. Pre-training uses one of each group.",
     "conflicting-labels": "Photographs whose copies, or whose rows in the table, disagree about a label.",

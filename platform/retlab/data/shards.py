@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import IO, Any, TypeVar
+from dataclasses import astuple, dataclass, field
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -20,10 +19,11 @@ from retlab.config.common import PrepareSettings
 from retlab.data.copies import signature
 from retlab.data.decoding import Photograph, Unreadable, reduced_size
 from retlab.data.field_of_view import WHOLE_FRAME, Box, FieldOfView, find_field, in_pixels
-from retlab.data.mask_reading import Legends, PhotographMasks
-from retlab.data.masks import is_mask
-from retlab.data.photographs import encode_jpeg, read_photograph
+from retlab.data.masks.pairing import is_mask
+from retlab.data.masks.reading import Legends, PhotographMasks
+from retlab.data.photographs import decode_stored, encode_jpeg, file_fingerprint, read_photograph
 from retlab.data.problems import Problem
+from retlab.data.quality import Quality, measure_quality
 from retlab.io.records import fingerprint
 from retlab.io.storage import FILE_FAULTS, Location
 
@@ -48,6 +48,7 @@ SCHEMA = pa.schema(
         ("border", pa.list_(pa.float32())),  # of the stored image: the field's box and area, and the surround's RGB
         ("blank", pa.bool_()),
         ("has_mask", pa.bool_()),
+        ("quality", pa.list_(pa.float64())),  # the fields of `Quality`
     ]
 )
 DESCRIPTION = [name for name in SCHEMA.names if name not in ("image", "mask", "large_image", "class_masks")]
@@ -67,6 +68,14 @@ class ShardJob:
     settings: PrepareSettings
     masks: Legends
     pseudonym_key: bytes | None = field(repr=False)
+
+
+class ShardContents(NamedTuple):
+    """A written shard, without its pixels."""
+
+    rows: pa.Table  # with their paths and places
+    problems: list[Problem]
+    quality: dict[str, Quality]  # by id
 
 
 def photograph_id(path: str) -> str:
@@ -101,16 +110,21 @@ def write_shard(job: ShardJob) -> None:
     )
 
 
-def describe_shard(job: ShardJob) -> tuple[pa.Table, list[Problem]]:
-    """A written shard's rows without their pixels, with their paths and places, and its problems."""
-    table = shard_file(job.dataset, job.number).read_table(DESCRIPTION)
-    paths = {photograph_id(path): path for path in job.paths}
-    problems = [Problem(printable(paths[id_]), *rest) for id_, *rest in json.loads(table.schema.metadata[b"problems"])]
-    table = table.add_column(
-        1, "path", pa.array([printable(paths[id_]) for id_ in table["id"].to_pylist()], pa.string())
-    )
+def describe_shard(job: ShardJob) -> ShardContents:
+    file = shard_file(job.dataset, job.number)
+    table = file.read_table(DESCRIPTION)
+    metadata, ids = table.schema.metadata, table["id"].to_pylist()
+    paths = {photograph_id(path): printable(path) for path in job.paths}
+    problems = [Problem(paths[id_], kind, detail) for id_, kind, detail in json.loads(metadata[b"problems"])]
+    if "quality" not in table.column_names:  # an earlier release began this dataset
+        images = file.read_table(["image"])["image"].to_pylist()
+        table = table.append_column("quality", pa.array(list(map(_quality, images)), pa.list_(pa.float64())))
+    quality = {id_: Quality(*measured) for id_, measured in zip(ids, table["quality"].to_pylist(), strict=True)}
+    table = table.drop_columns("quality")
+    table = table.add_column(1, "path", pa.array([paths[id_] for id_ in ids], pa.string()))
     table = table.append_column("shard", pa.array([job.number] * len(table), pa.int32()))
-    return table.append_column("row", pa.array(range(len(table)), pa.int32())).replace_schema_metadata(), problems
+    table = table.append_column("row", pa.array(range(len(table)), pa.int32()))
+    return ShardContents(table.replace_schema_metadata(), problems, quality)
 
 
 def printable(path: str) -> str:
@@ -150,10 +164,7 @@ def for_each_shard(read: Callable[[Any], Found], shards: Iterable[Any], local: b
 def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict[str, Any]:
     with (job.source / path).open() as file:
         photograph, image, crop = reduce_photograph(file, job.settings, job.pseudonym_key)
-        file.seek(0)
-        digest = hashlib.sha256()
-        while block := file.read(2**20):
-            digest.update(block)
+        source_fingerprint = file_fingerprint(file)
     if is_mask(photograph.image):
         problems.append((photograph_id(path), "mask", "it looks like a mask. It is kept, so move it away if it is one"))
     if crop and not crop.was_found:
@@ -172,7 +183,7 @@ def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict
         **masks,
         "signature": signature(image, field_of_view.box),
         "fingerprint": fingerprint(content),
-        "file_fingerprint": digest.hexdigest()[:20],
+        "file_fingerprint": source_fingerprint,
         "patient": photograph.patient,
         "eye": photograph.eye,
         "width": photograph.size[0],
@@ -180,7 +191,13 @@ def _row(job: ShardJob, path: str, problems: list[tuple[str, str, str]]) -> dict
         "border": [*field_of_view.box, field_of_view.area, *field_of_view.surround],
         "blank": bool(brightest.max() < BLANK_LEVEL or (brightest - darkest).max() < BLANK_RANGE),
         "has_mask": bool(masks),
+        "quality": _quality(content),
     }
+
+
+def _quality(stored: bytes) -> list[float]:
+    """Of the stored JPEG, and not of the image before it, so that `fit` and `predict` measure the same."""
+    return list(map(float, astuple(measure_quality(decode_stored(stored)))))
 
 
 def _masks(job: ShardJob, path: str, masks: PhotographMasks, box: Box, size: tuple[int, int]) -> dict[str, Any]:

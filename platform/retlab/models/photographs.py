@@ -9,8 +9,8 @@ from PIL import Image
 
 from retlab.data.dataset import Dataset
 from retlab.data.decoding import Unreadable
-from retlab.data.labels.names import EYES
-from retlab.data.labels.patients import patients_in_names, spelling_of
+from retlab.data.labels.names import EYES, spelling_of
+from retlab.data.labels.patients import patients_in_names
 from retlab.data.photographs import decode_stored, encode_jpeg, find_photographs
 from retlab.data.shards import printable, read_rows, reduce_photograph, shard_file
 from retlab.errors import UserError
@@ -97,11 +97,11 @@ def _in_dataset(dataset: Dataset, prefix: str, manifest: Manifest) -> list[Input
 
 def _with_patients_from_names(photographs: list[InputPhotograph]) -> list[InputPhotograph]:
     """As in `prepare`: only if every file is named by an ID and an eye, as `10_left.jpg` is."""
-    entries = patients_in_names([photograph.path for photograph in photographs], None, [])
-    if len(entries) < len(photographs):
+    named = patients_in_names([photograph.path for photograph in photographs], None, [])
+    if len(named) < len(photographs):
         return photographs
-    spellings = {spelling_of(entry.fields["patient"]): entry.fields["patient"] for entry in entries}
+    spellings = {spelling_of(fields["patient"]): fields["patient"] for fields in named.values()}
     return [
         replace(photograph, patient=spellings[spelling_of(fields["patient"])], eye=EYES[fields["eye"].casefold()])
-        for photograph, fields in zip(photographs, (entry.fields for entry in entries), strict=True)
+        for photograph, fields in zip(photographs, named.values(), strict=True)
     ]

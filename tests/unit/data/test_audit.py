@@ -14,7 +14,7 @@ def signatures(images):
 
 
 def test_altered_copies_are_found_across_blocks_and_different_eyes_are_not(monkeypatch):
-    monkeypatch.setattr("retlab.data.near_pairs.BLOCK_ROWS", 16)
+    monkeypatch.setattr("retlab.data.copies.BLOCK_ROWS", 16)
     eyes = [synthetic_eye(seed, 160).image for seed in range(60)]
     altered = [
         eyes[0].resize((400, 400)),

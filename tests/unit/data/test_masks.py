@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageOps
 from retlab.data.field_of_view import field_mask
 from retlab.data.inventory import take_inventory
 from retlab.data.labels.own_tables import LabelOptions
-from retlab.data.masks import pair_masks
+from retlab.data.masks.pairing import pair_masks
 from retlab.data.synthetic import synthetic_eye
 from retlab.io.storage import Location
 from support.datasets import Prepared, touch

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics.pairwise import cosine_similarity
 
-from retlab.data.near_pairs import CROWD, compared_pairs, hashed_pairs
+from retlab.data.copies import CROWD, compared_pairs, hashed_pairs
 
 
 def as_set(blocks):
@@ -22,7 +22,7 @@ def partners(vectors, cosine, random):
 def test_both_searches_find_scikit_learns_pairs_with_a_crowd_and_blank_rows(search):
     random = np.random.default_rng(0)
     alone = random.integers(-100, 101, (500, 256)).astype(np.int8)
-    crowd = partners(alone[:1].repeat(4 * CROWD, 0), 0.995, random)
+    crowd = partners(alone[:1].repeat(2 * CROWD, 0), 0.995, random)
     near = [partners(alone[:40], cosine, random) for cosine in (0.7, 0.85, 0.99)]
     vectors = random.permutation(np.concatenate([alone, crowd, *near, np.zeros((2 * CROWD, 256), np.int8)]))
     alike = cosine_similarity(vectors) >= 0.78

@@ -3,29 +3,44 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from retlab.data.labels.matching import PhotographIndex, closest, folders_of
-from retlab.data.labels.names import nearest, split_of_path
+from retlab.data.labels.names import Spelling, nearest, spelling_of, split_of_path, whole_number
+from retlab.data.labels.patients import Sitter, find_sitters
 from retlab.data.labels.sheets import Sheet
-from retlab.data.labels.values import Column
+from retlab.data.labels.values import Column, commonest_spellings
+from retlab.data.labels.visits import read_visits, visits_in
 from retlab.data.problems import Problem
 from retlab.errors import UserError, some_of
 
 LargestCopy = Callable[[Sequence[str]], str | None]  # of files that show one photograph; None if they don't
+ColumnReader = Callable[[Column], Sequence[Any]]  # gives a value, or None, for each cell
+LABEL = "label:"  # before the name of a field that is a label or a kept column
+UNNAMED_GRADER = "(unnamed)"
+MOST_USUAL_VISITS = 30  # which are recognised in the paths of patients who have no row for them
 MAX_COPIES, COPIES_SAMPLED, MIN_SHARE_OF_COPIES = 6, 10, 0.7
 
 
-@dataclass(frozen=True)
+@dataclass
 class Entry:
     """One row's claims about one photograph."""
 
     path: str  # as the row gives it, until it is matched
     place: str
-    fields: Mapping[str, str]
+    fields: dict[str, str]
     priority: int = 0  # where entries give the same field, only the lowest number counts
     decimal_comma: bool = False
+
+    @classmethod
+    def in_row(cls, sheet: Sheet, number: int, path: str, fields: dict[str, str], priority: int = 0) -> Entry:
+        return cls(path, f"{sheet.name}, row {number}", fields, priority, sheet.grid.separator == ";")
+
+    @property
+    def patient(self) -> Spelling:
+        return spelling_of(whole_number(self.fields.get("patient", "")))
 
 
 @dataclass(frozen=True)
@@ -33,24 +48,10 @@ class Listing:
     """A sheet's rows as entries, before they are matched."""
 
     sheet: Sheet
-    column: int  # that names the photographs
+    column: int | None  # that names the photographs. Without one, they are matched by patient and eye
     entries: list[Entry]
     split: str | None  # that the sheet is named for
-    published: bool
-
-    @classmethod
-    def of(
-        cls,
-        sheet: Sheet,
-        column: int,
-        read: Callable[[list[str]], tuple[str, dict[str, str]]],  # a row's photograph and fields
-        split: str | None,
-        published: bool = False,
-        priority: int = 0,
-    ) -> Listing:
-        rows = ((f"{sheet.name}, row {number}", *read(row)) for number, row in sheet.rows)
-        entries = [Entry(cell, place, fields, priority, sheet.grid.separator == ";") for place, cell, fields in rows]
-        return cls(sheet, column, entries, split, published)
+    published: bool = False
 
 
 @dataclass
@@ -69,8 +70,107 @@ class Entries:
         self.folder_splits = {path: split_of_path(path) for path in self.paths}
         self._split_folders = set(self.folder_splits.values())
 
-    def add(self, listings: Sequence[Listing]) -> None:
-        """The tables are matched together, since one may show that another's photographs are absent."""
+    def add(self, listings: Sequence[Listing], patient_pattern: str | None) -> None:
+        """Match the tables' rows to photographs. The tables go together, since one may show what another lacks."""
+        rows = [entry for listing in listings for entry in listing.entries]
+        self._respell(rows, "visit", lambda column: read_visits(column, self.paths))
+        self._respell(rows, "grader", _one_spelling)
+        self._add_by_file_name([listing for listing in listings if listing.column is not None])
+        self._add_by_patient([listing for listing in listings if listing.column is None], patient_pattern)
+        for listing in listings:
+            sheet = listing.sheet
+            self.notes += sheet.notes
+            if sheet.grid.guessed_encoding and not listing.published:
+                self.notes.append(
+                    f"{sheet.name} was read as {sheet.grid.guessed_encoding}. If letters look wrong, save it as UTF-8."
+                )
+
+    def field_names(self) -> list[str]:
+        return list(dict.fromkeys(name for entry in self.found for name in entry.fields))
+
+    def values(self, name: str, read: ColumnReader) -> list[Any]:
+        """A field's value for each photograph."""
+        return self._agreed(name, self._claims(self.found, name, read))
+
+    def values_by_grader(self, name: str, read: ColumnReader) -> dict[str, list[Any]]:
+        """Each grader's own `values`."""
+        claims = defaultdict(list)
+        for entry, value in self._claims(self.found, name, read):
+            claims[entry.fields.get("grader") or UNNAMED_GRADER].append((entry, value))
+        return {grader: self._agreed(name, claims[grader]) for grader in sorted(claims)}
+
+    def _claims(self, entries: Iterable[Entry], name: str, read: ColumnReader) -> list[tuple[Entry, Any]]:
+        """The entries that give a field a value, with that value. All its cells are read together, as one column."""
+        filled = [entry for entry in entries if entry.fields.get(name)]
+        column = Column(
+            name.removeprefix(LABEL),
+            [entry.fields[name] for entry in filled],
+            lambda index: filled[index].place,
+            any(entry.decimal_comma for entry in filled),
+            self.missing,
+            self.notes,
+        )
+        return [(entry, value) for entry, value in zip(filled, read(column), strict=True) if value is not None]
+
+    def _agreed(self, name: str, claims: Iterable[tuple[Entry, Any]]) -> list[Any]:
+        """Where the rows for a photograph disagree, it has no value, and that is a problem."""
+        by_path = defaultdict(list)
+        for entry, value in claims:
+            by_path[entry.path].append((entry, value))
+        settled = {}
+        for path, claimed in by_path.items():
+            first = min(entry.priority for entry, _ in claimed)
+            values = {value for entry, value in claimed if entry.priority == first}
+            if len(values) == 1:
+                settled[path] = values.pop()
+            else:
+                said = "; ".join(f"'{entry.fields[name]}' in {entry.place}" for entry, _ in claimed)
+                detail = f"'{name.removeprefix(LABEL)}' is left empty: it is {said}"
+                self.problems.append(Problem(path, "conflicting-labels", detail))
+        return [settled.get(path) for path in self.paths]
+
+    def _respell(self, entries: Sequence[Entry], name: str, read: ColumnReader) -> None:
+        """Write a field as `read` gives it, so that equal values are equal text."""
+        claims = self._claims(entries, name, read)
+        for entry in entries:
+            entry.fields.pop(name, None)
+        for entry, value in claims:
+            entry.fields[name] = value
+
+    def _add_by_patient(self, listings: Sequence[Listing], pattern: str | None) -> None:
+        """A row is for all the photographs whose paths name its patient, its eye and its visit."""
+        if not listings:
+            return
+        by_patient = defaultdict(list)
+        for entry in (entry for listing in listings for entry in listing.entries):
+            by_patient[entry.patient].append(entry)
+        visits = Counter(
+            entry.fields["visit"] for rows in by_patient.values() for entry in rows if "visit" in entry.fields
+        )
+        usual_visits = {visit for visit, _ in visits.most_common(MOST_USUAL_VISITS)}
+        matched, labelled = set(), []
+        for path, sitter in find_sitters(self.paths, by_patient.keys() - {()}, pattern).items():
+            own = by_patient[sitter.patient]
+            at_visit = _at_visit(path, sitter, own, usual_visits) if visits else own
+            rows = [entry for entry in at_visit if entry.fields["eye"] == sitter.eye]
+            matched.update(map(id, rows))
+            labelled += [replace(entry, path=path) for entry in rows]
+            if not rows:  # it is still this patient's, and must stay on their side of a split
+                known = {"patient": own[0].fields["patient"], "eye": sitter.eye or ""}
+                self.found.append(Entry(path, "its name", known))
+        if not labelled:
+            raise _no_patient_fits(listings[0].entries[0], self.paths)
+        self.found += labelled
+
+        for entry in (entry for rows in by_patient.values() for entry in rows if id(entry) not in matched):
+            if any(cell for name, cell in entry.fields.items() if name.startswith(LABEL)):
+                self.problems.append(Problem("", "no-image", f"{entry.place} has no photograph of {_sitting(entry)}"))
+        self.notes.append(
+            f"{len({entry.path for entry in labelled})} of {len(self.paths)} photographs were matched to rows by "
+            f"their paths: {labelled[0].path} is of {_sitting(labelled[0])}."
+        )
+
+    def _add_by_file_name(self, listings: Sequence[Listing]) -> None:
         rows = [(listing, entry) for listing in listings for entry in listing.entries]
         located = self.index.locate(entry.path for _, entry in rows)
         candidates = [
@@ -107,6 +207,9 @@ class Entries:
             paths = closest(entry.path, paths)
         if len(paths) > 1 and (split := entry.fields.get("split")):
             paths = [path for path in paths if self.folder_splits[path] == split] or paths
+        if len(paths) > 1 and (visit := entry.fields.get("visit")):
+            named = {path: visits_in(path.rpartition("/")[0], [visit]) for path in paths}
+            paths = [path for path in paths if named[path]] or [path for path in paths if named[path] is None]
         if len(paths) > 1 and listing.published:
             paths = nearest(paths, listing.sheet.grid.path)
         if len(paths) > MAX_COPIES:
@@ -164,46 +267,43 @@ class Entries:
                 namesake = f". {others[0]} has its name, but is in another folder or split" if others else ""
                 self.problems.append(Problem(entry.path, "no-image", f"{entry.place} has no photograph{namesake}"))
         override = "" if listing.published else " (--image-column names another)"
-        self.notes += [
-            f"In {sheet.name}, the column '{sheet.header[listing.column]}'{override} matches {matched} of "
-            f"{len(candidates)} rows to photographs.{moved}",
-            *sheet.notes,
-        ]
-        if sheet.grid.guessed_encoding and not listing.published:
-            self.notes.append(
-                f"{sheet.name} was read as {sheet.grid.guessed_encoding}. If letters look wrong, save it as UTF-8."
-            )
-
-    def field_names(self) -> list[str]:
-        return list(dict.fromkeys(name for entry in self.found for name in entry.fields))
-
-    def values(self, name: str, read: Callable[[Column], Sequence[object]]) -> list:
-        """A field's value for each photograph. Where its rows disagree, it has none, and that is a problem."""
-        entries = [entry for entry in self.found if entry.fields.get(name)]
-        column = Column(
-            name.removeprefix("label:"),
-            [entry.fields[name] for entry in entries],
-            lambda index: entries[index].place,
-            any(entry.decimal_comma for entry in entries),
-            self.missing,
-            self.notes,
+        self.notes.append(
+            f"In {sheet.name}, the column '{sheet.header[listing.column or 0]}'{override} matches {matched} of "
+            f"{len(candidates)} rows to photographs.{moved}"
         )
-        claims = defaultdict(list)
-        for entry, value in zip(entries, read(column), strict=True):
-            if value is not None:
-                claims[entry.path].append((entry, value))
-        settled = {}
-        for path, claimed in claims.items():
-            first = min(entry.priority for entry, _ in claimed)
-            values = Counter(value for entry, value in claimed if entry.priority == first)
-            if len(values) == 1:
-                settled[path] = next(iter(values))
-            else:
-                said = "; ".join(f"'{entry.fields[name]}' in {entry.place}" for entry, _ in claimed)
-                self.problems.append(
-                    Problem(path, "conflicting-labels", f"'{column.name}' is left empty: it is {said}")
-                )
-        return [settled.get(path) for path in self.paths]
+
+
+def _one_spelling(column: Column) -> list[str]:
+    """`Dr. Lee` and `dr lee` are one grader."""
+    usual = commonest_spellings(Counter(column.cells), lambda cell: spelling_of(whole_number(cell)))
+    return [usual[cell] for cell in column.cells]
+
+
+def _at_visit(path: str, sitter: Sitter, rows: Sequence[Entry], usual_visits: set[str]) -> list[Entry]:
+    """Of a patient's rows, those of a photograph's visit. Its path needn't name the visit if there was only one."""
+    own = {entry.fields.get("visit", "") for entry in rows}
+    named = visits_in(sitter.rest, own - {""} | usual_visits)
+    possible = own if named is None or own == {""} else own & named
+    if len(possible) > 1:
+        listed = some_of(sorted(visit or "(none)" for visit in possible))
+        raise UserError(
+            f"{path} could be of any of its patient's visits: {listed}. "
+            "Put the visit in each photograph's name or folder, as in 007_2021-03-04_OD.jpg or 007_V2_OD.jpg."
+        )
+    return [entry for entry in rows if entry.fields.get("visit", "") in possible]
+
+
+def _sitting(entry: Entry) -> str:
+    visit = f", at visit {entry.fields['visit']}" if "visit" in entry.fields else ""
+    return f"the {entry.fields['eye']} eye of patient '{entry.fields['patient']}'{visit}"
+
+
+def _no_patient_fits(entry: Entry, paths: Sequence[str]) -> UserError:
+    return UserError(
+        f"No row fits a photograph. {entry.place} is for {_sitting(entry)}, and the photographs are such as "
+        f"{some_of(paths, 3)}. Each path must hold the patient's ID, the eye (OD or OS, R or L, right or left) and "
+        "any visit. --patient-pattern can say where the ID stands."
+    )
 
 
 def _ambiguous(entry: Entry, paths: Sequence[str]) -> UserError:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from retlab.data.photographs import SUFFIXES
 
+Spelling = tuple[str, ...]
+
 SPLIT_WORDS = {
     "train": ("train", "training", "trainset"),
     "val": ("val", "valid", "validation", "evaluation", "dev", "valset"),
@@ -22,6 +24,11 @@ FILLER_WORDS = {"set", "sets", "split", "data", "dataset", "images", "image", "i
 
 def words(text: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).casefold())
+
+
+def spelling_of(text: str) -> Spelling:
+    """The words and numbers of an ID or a name, without case, punctuation or leading zeros."""
+    return tuple(re.findall(r"[1-9]\d*|0(?!\d)|[^\W\d_]+", text.casefold()))
 
 
 def split_in_name(name: str) -> str | None:

@@ -1,16 +1,18 @@
-"""A user's own tables: which columns name the photograph, the patient, the split and the labels."""
+"""A user's own tables: which columns name the photograph, the patient, the visit, the grader and the labels."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from retlab.data.labels.entries import Listing
+from retlab.data.labels.entries import LABEL, Entry, Listing
 from retlab.data.labels.matching import PhotographIndex, folders_of
 from retlab.data.labels.names import SPLITS, split_in_name, whole_number, without_suffix, words
+from retlab.data.labels.patients import eye_in
 from retlab.data.labels.sheets import Sheet, fill_down, loose, no_such_column, to_sheet
 from retlab.data.labels.tables import Grid
+from retlab.data.labels.value_map import ValueMap
 from retlab.data.labels.values import LIST
 from retlab.data.tasks import KINDS, Kind
 from retlab.errors import UserError, some_of
@@ -32,6 +34,9 @@ USUAL_NAMES = {
 SAME_PATIENT = re.compile(r"(?i)same( patient| pt\.?)?|do|id\.|above|fellow( eye)?|[\^↑=']+")
 NOT_LABEL_WORDS = {"name", "surname", "date", "dob", "birth", "id", "mrn", "notes", "note", "comment", "comments"}
 MAX_CLASSES_UNASKED = 12
+BARE_PATIENT_NAMES = ("id", "mrn", "pid", "study id", "hospital number")  # in a table that names no files
+TELLING_TITLES = {"grader": {"grader", "reader", "rater", "observer"}, "visit": {"visit", "timepoint"}}
+Labels = dict[str, Kind | None]  # each label's name, and the kind of task that was asked for
 
 
 @dataclass(frozen=True)
@@ -39,81 +44,223 @@ class LabelOptions:
     """`prepare`'s options about labels."""
 
     tables: tuple[str | Grid, ...] = ()
-    labels: tuple[str, ...] = ()  # COLUMN or COLUMN:KIND
+    labels: tuple[str, ...] = ()  # COLUMN or COLUMN:KIND. The first ones name the pairs of columns below
+    right_labels: tuple[str, ...] = ()
+    left_labels: tuple[str, ...] = ()
     patient: str | None = None
     image_column: str | None = None
     split_column: str | None = None
+    grader: str | None = None
+    visit: str | None = None
     keep: tuple[str, ...] = ()
     missing: tuple[str, ...] = ()
+    maps: tuple[str | Grid, ...] = ()
     layout: str | None = None
     positive: tuple[str, ...] = ()  # CLASS or TASK=CLASS
     patient_pattern: str | None = None
 
+    def __post_init__(self) -> None:
+        if len(self.right_labels) != len(self.left_labels):
+            raise UserError("Each --right-label needs a --left-label: together they are one label's two columns.")
+        if set(map(loose, self.right_labels)) & set(map(loose, self.left_labels)):
+            raise UserError("--right-label and --left-label name the same column. Give each eye's own.")
+        if self.right_labels and self.image_column:
+            raise UserError("With --right-label, photographs are found by patient and eye. Drop --image-column.")
+        if len(self.eye_columns) < len(self.right_labels):
+            raise UserError("Two pairs of --right-label and --left-label have one name. Name each with --label.")
+
     @property
-    def label_kinds(self) -> dict[str, Kind | None]:
-        kinds: dict[str, Kind | None] = {}
-        for label in self.labels:
+    def label_kinds(self) -> Labels:
+        pairs = list(zip(self.right_labels, self.left_labels, strict=True))
+        kinds: Labels = {}
+        for label in (*self.labels, *(_shared_title(*pair) for pair in pairs[len(self.labels) :])):
             name, _, suffix = label.rpartition(":")
             kind = next((kind for kind in KINDS if kind == suffix and name), None)
             kinds[name if kind else label] = kind
         return kinds
 
     @property
+    def eye_columns(self) -> dict[str, dict[str, str]]:
+        """The labels that have a column for each eye, with those columns."""
+        named = zip(self.label_kinds, self.right_labels, self.left_labels, strict=False)
+        return {name: {"right": right, "left": left} for name, right, left in named}
+
+    @property
+    def role_columns(self) -> dict[str, str]:
+        given = {"patient": self.patient, "split": self.split_column, "grader": self.grader, "visit": self.visit}
+        return {role: column for role, column in given.items() if column}
+
+    @property
+    def required_columns(self) -> dict[str, str]:
+        """The columns that a table must have, each with the option that names it."""
+        return {
+            **{name: "--label" for name in self.label_kinds if name not in self.eye_columns},
+            **dict.fromkeys(self.right_labels, "--right-label"),
+            **dict.fromkeys(self.left_labels, "--left-label"),
+            **dict.fromkeys(self.keep, "--keep"),
+            **{name: "--split-column" if role == "split" else f"--{role}" for role, name in self.role_columns.items()},
+        }
+
+    @property
     def named_columns(self) -> list[str]:
-        return [
-            name for name in (self.image_column, self.patient, self.split_column, *self.label_kinds, *self.keep) if name
-        ]
+        return [name for name in (self.image_column, *self.required_columns) if name]
+
+
+@dataclass(frozen=True)
+class LabelSheet:
+    """A sheet that speaks of the photographs."""
+
+    sheet: Sheet
+    image: int | None  # the column of file names. Without one, its rows go to photographs by patient and eye
+    roles: dict[str, int]  # the columns of the patient, split, eye, folder, grader and visit
+
+    @property
+    def split(self) -> str | None:
+        """That which the sheet or its file is named for."""
+        return split_in_name(self.sheet.grid.sheet) or split_in_name(self.sheet.grid.file.name)
 
 
 def read_own_tables(
-    index: PhotographIndex, grids: Sequence[Grid], options: LabelOptions, notes: list[str], find_labels: bool
-) -> tuple[list[Listing], dict[str, Kind | None]]:
-    """The tables' rows, and the label columns. Those are fields named `label:COLUMN`."""
-    used = []
+    index: PhotographIndex,
+    grids: Sequence[Grid],
+    options: LabelOptions,
+    value_map: ValueMap,
+    notes: list[str],
+    find_labels: bool,
+) -> tuple[list[Listing], Labels]:
+    """The tables' rows, and their labels. Without `--label`, those are found only if `find_labels`."""
     sheets = [to_sheet(grid, [*options.named_columns, *USUAL_IMAGE_NAMES]) for grid in grids]
-    for sheet in sheets:
-        if (column := _image_column(sheet, index, options)) is not None:
-            _refuse_rows_above_the_header(sheet, column, index)
-            used.append((sheet, column))
-        elif sheet.rows:
-            notes.append(f"{sheet.name} was passed over, since none of its columns names a photograph.")
+    used = []
     for file in dict.fromkeys(sheet.grid.file for sheet in sheets):
-        if not any(sheet.rows for sheet in sheets if sheet.grid.file == file):
-            raise UserError(f"{file.name} has no rows of labels.")
-        if not any(sheet.grid.file == file for sheet, _ in used):
-            raise _names_no_photograph([sheet for sheet in sheets if sheet.grid.file == file], index, options)
-    for option, names in (
-        ("--label", options.label_kinds),
-        ("--keep", options.keep),
-        ("--patient", [options.patient]),
-        ("--split-column", [options.split_column]),
-    ):
-        for name in filter(None, names):
-            if all(sheet.find([name]) is None for sheet, _ in used):
-                raise UserError(no_such_column(name, option, [sheet for sheet, _ in used]))
+        used += _label_sheets([sheet for sheet in sheets if sheet.grid.file == file], index, options, notes)
+    for name, option in options.required_columns.items():
+        if all(table.sheet.find([name]) is None for table in used):
+            raise UserError(no_such_column(name, option, [table.sheet for table in used]))
 
     labels = options.label_kinds or dict.fromkeys(_likely_labels(used, index, options, notes) if find_labels else ())
-    table_splits = [split_in_name(sheet.grid.sheet) or split_in_name(sheet.grid.file.name) for sheet, _ in used]
+    tables_are_splits = len({table.split for table in used} - {None}) > 1
     listings = []
-    for (sheet, image), table_split in zip(used, table_splits, strict=True):
-        columns = _role_columns(sheet, options)
-        for role in ("patient", "split"):
-            if role in columns:
-                notes.append(f"In {sheet.name}, the column '{sheet.header[columns[role]]}' gives the {role}.")
-        if "patient" in columns and (count := fill_down(sheet.rows, columns["patient"], SAME_PATIENT)):
-            notes.append(f"In {sheet.name}, {count} patients such as 'same' were read as the patient above.")
-        for name in filter(None, (*labels, *options.keep, options.patient, options.split_column)):
-            if (column := sheet.find([name])) is None:
-                notes.append(f"{sheet.name} has no column '{name}'.")
-            elif name in labels or name in options.keep:
-                columns[f"label:{name}"] = column
-        listings.append(_listing(index, sheet, image, columns, table_split, len(set(table_splits) - {None}) > 1))
+    for table in used:
+        if "patient" in table.roles and (count := fill_down(table.sheet.rows, table.roles["patient"], SAME_PATIENT)):
+            notes.append(f"In {table.sheet.name}, {count} patients such as 'same' were read as the patient above.")
+        notes += _describe_columns(table, options)
+        entries = [
+            entry
+            for eye in (("right", "left") if options.eye_columns else ("",))
+            for entry in _entries(table, eye, labels, options, value_map, table.split if tables_are_splits else None)
+        ]
+        if table.image is not None:
+            _put_in_folders(entries, table, index)
+        listings.append(Listing(table.sheet, table.image, entries, None if "split" in table.roles else table.split))
     return listings, labels
+
+
+def _shared_title(right: str, left: str) -> str:
+    """`DR grade`, of `DR grade (OD)` and `DR grade (OS)`."""
+    left_words = re.findall(r"[^\W_]+", left.casefold())
+    shared = [word for word in re.findall(r"[^\W_]+", right) if word.casefold() in left_words]
+    return " ".join(word for word in shared if word.casefold() != "eye") or "label"
+
+
+def _label_sheets(
+    sheets: Sequence[Sheet], index: PhotographIndex, options: LabelOptions, notes: list[str]
+) -> list[LabelSheet]:
+    """Of one file's sheets, those that name photographs. If none does, those that name patients and eyes."""
+    filled = [sheet for sheet in sheets if sheet.rows]
+    if not filled:
+        raise UserError(f"{sheets[0].grid.file.name} has no rows of labels.")
+    used = []
+    for sheet in () if options.eye_columns else filled:
+        if (image := _image_column(sheet, index, options)) is not None:
+            _refuse_rows_above_the_header(sheet, image, index)
+            used.append(LabelSheet(sheet, image, _role_columns(sheet, options)))
+    if not used and not options.image_column:
+        used = list(_sheets_by_patient(filled, options))
+    if not used:
+        raise _names_no_photograph(filled, index, options)
+    passed_over = [sheet for sheet in filled if all(sheet is not table.sheet for table in used)]
+    notes += [f"{sheet.name} was passed over, since none of its columns names a photograph." for sheet in passed_over]
+    return used
+
+
+def _sheets_by_patient(sheets: Sequence[Sheet], options: LabelOptions) -> Iterator[LabelSheet]:
+    """Those with a row for each patient and a column for each eye, or with a row for each patient's eye."""
+    eye_columns = [*options.right_labels, *options.left_labels]
+    with_eye_columns = [sheet for sheet in sheets if sheet.find(eye_columns) is not None]
+    if eye_columns and not with_eye_columns:
+        raise UserError(no_such_column(eye_columns[0], "--right-label", sheets))
+    for sheet in with_eye_columns or sheets:
+        roles = _role_columns(sheet, options)
+        if eye_columns:
+            patient = sheet.find([options.patient] if options.patient else USUAL_NAMES["patient"] + BARE_PATIENT_NAMES)
+            if patient is None:
+                fault = no_such_column(options.patient or "patient", "--patient", [sheet])
+                raise UserError(f"{fault} A table without file names needs the patients' IDs.")
+            yield LabelSheet(sheet, None, roles | {"patient": patient})
+        elif "patient" in roles and "eye" in roles:
+            yield LabelSheet(sheet, None, roles)
+
+
+def _role_columns(sheet: Sheet, options: LabelOptions) -> dict[str, int]:
+    names = USUAL_NAMES | {role: (column,) for role, column in options.role_columns.items()}
+    found = {role: sheet.find(titles) for role, titles in names.items()}
+    return {role: column for role, column in found.items() if column is not None}
+
+
+def _describe_columns(table: LabelSheet, options: LabelOptions) -> Iterator[str]:
+    sheet = table.sheet
+    for role in ("patient", "split", "grader", "visit"):
+        if role in table.roles:
+            yield f"In {sheet.name}, the column '{sheet.header[table.roles[role]]}' gives the {role}."
+        elif titles := [title for title in sheet.header if TELLING_TITLES.get(role, set()) & set(words(title))]:
+            yield f"If '{titles[0]}' in {sheet.name} tells the {role}s apart, add --{role} '{titles[0]}'."
+    for name in options.required_columns:
+        if sheet.find([name]) is None:
+            yield f"{sheet.name} has no column '{name}'."
+
+
+def _entries(
+    table: LabelSheet, eye: str, labels: Labels, options: LabelOptions, value_map: ValueMap, table_split: str | None
+) -> Iterator[Entry]:
+    """An entry for each row. Where a row speaks of both eyes, it is for the given `eye`."""
+    sheet = table.sheet
+    titles = {name: name for name in (*labels, *options.keep)}
+    titles |= {name: columns[eye] for name, columns in options.eye_columns.items()}
+    columns = {name: column for name, title in titles.items() if (column := sheet.find([title])) is not None}
+    for number, row in sheet.rows:
+        is_first_of_row = eye != "left"  # so that a cell that both eyes share is counted once
+        fields = {
+            role: value_map.translate(sheet.header[column], row[column], listed=role == "grader" and is_first_of_row)
+            for role, column in table.roles.items()
+        }
+        for name, column in columns.items():
+            listed = is_first_of_row or name in options.eye_columns
+            fields[LABEL + name] = value_map.translate(name, row[column], sheet.header[column], listed)
+        split = fields.get("split") or table_split or ""
+        fields["split"] = SPLITS.get(split.casefold()) or split_in_name(split) or split
+        if table.image is None:
+            fields["eye"] = eye or eye_in(fields["eye"]) or fields["eye"]
+        yield Entry.in_row(sheet, number, "" if table.image is None else row[table.image], fields)
+
+
+def _put_in_folders(entries: Sequence[Entry], table: LabelSheet, index: PhotographIndex) -> None:
+    """Where a column of patients or folders mostly names the photographs' folders, each must lie in its row's."""
+
+    def names_folders(role: str) -> bool:
+        cells = [
+            (entry.path, entry.fields[role]) for entry in entries if entry.fields[role] and index.named(entry.path)
+        ]
+        return 2 * sum(bool(index.named(name, folders_of(f"{folder}/"))) for name, folder in cells) > len(cells)
+
+    roles = [role for role in ("patient", "folder") if role in table.roles and names_folders(role)]
+    for entry in entries:
+        for folder in filter(None, (entry.fields[role] for role in roles)):
+            if not set(folders_of(f"{folder}/")) <= set(folders_of(entry.path)):
+                entry.path = f"{folder}/{entry.path}"
 
 
 def _names_no_photograph(sheets: Sequence[Sheet], index: PhotographIndex, options: LabelOptions) -> UserError:
     """Quotes the table beside the folder, so that the user sees how their names differ."""
-    sheets = [sheet for sheet in sheets if sheet.rows]
     photographs = f"a photograph in the folder, such as {some_of(index.paths, 3)}"
     for sheet in sheets:
         if options.image_column and (column := sheet.find([options.image_column])) is not None:
@@ -126,36 +273,9 @@ def _names_no_photograph(sheets: Sequence[Sheet], index: PhotographIndex, option
     cells = some_of(f'"{cell[:60]}"' for cell in row if cell)
     return UserError(
         f"No column of {sheets[0].grid.file.name} names {photographs}. Its row {number} has {cells}. "
-        "Check the folder and the table, or name the column with --image-column."
+        "Check the folder and the table, or name the column with --image-column. "
+        "If it has a row for each patient, give --right-label and --left-label."
     )
-
-
-def _listing(
-    index: PhotographIndex, sheet: Sheet, image: int, columns: dict[str, int], split: str | None, splits_by_table: bool
-) -> Listing:
-    def names_folders(column: int) -> bool:
-        rows = [row for _, row in sheet.rows if row[column] and index.named(row[image])]
-        return 2 * sum(bool(index.named(row[image], folders_of(f"{row[column]}/"))) for row in rows) > len(rows)
-
-    folder_columns = [
-        columns[role] for role in ("patient", "folder") if role in columns and names_folders(columns[role])
-    ]
-
-    def read(row: list[str]) -> tuple[str, dict[str, str]]:
-        cell, fields = row[image], {name: row[column] for name, column in columns.items()}
-        for folder in (row[column] for column in folder_columns):  # each photograph must lie in its row's folder
-            if folder and not set(folders_of(f"{folder}/")) <= set(folders_of(cell)):
-                cell = f"{folder}/{cell}"
-        said = fields.get("split") or (split if splits_by_table else None) or ""
-        return cell, fields | {"split": SPLITS.get(said.casefold()) or split_in_name(said) or said}
-
-    return Listing.of(sheet, image, read, None if "split" in columns else split)
-
-
-def _role_columns(sheet: Sheet, options: LabelOptions) -> dict[str, int]:
-    given = {"patient": options.patient, "split": options.split_column}
-    found = {role: sheet.find([name] if (name := given.get(role)) else usual) for role, usual in USUAL_NAMES.items()}
-    return {role: column for role, column in found.items() if column is not None}
 
 
 def _image_column(sheet: Sheet, index: PhotographIndex, options: LabelOptions) -> int | None:
@@ -169,7 +289,9 @@ def _image_column(sheet: Sheet, index: PhotographIndex, options: LabelOptions) -
             return None
         column = sheet.require(options.image_column, "--image-column")
         return column if matches(column) else None
-    spoken_for = {sheet.find([name]) for name in (*options.label_kinds, *options.keep)}
+    spoken_for = {
+        sheet.find([name]) for name in (*options.label_kinds, *options.keep, options.grader, options.visit) if name
+    }
     columns = [column for column in range(len(sheet.header)) if column not in spoken_for]
     titled = [column for column in columns if _is_titled_as_images(sheet, column)]
     found = {column: hits for column in columns if (hits := matches(column))}
@@ -223,13 +345,14 @@ def _holds_file_names(cells: list[str]) -> bool:
 
 
 def _likely_labels(
-    used: Sequence[tuple[Sheet, int]], index: PhotographIndex, options: LabelOptions, notes: list[str]
+    used: Sequence[LabelSheet], index: PhotographIndex, options: LabelOptions, notes: list[str]
 ) -> list[str]:
     """With no --label: the one column left over, or those with a few repeated values. Names and notes stay behind."""
     cells: dict[str, tuple[str, list[str]]] = {}
-    for sheet, image in used:
-        taken = {image, *_role_columns(sheet, options).values(), *(sheet.find([name]) for name in options.keep)}
-        rows = [row for _, row in sheet.rows if index.named(row[image])]
+    for table in used:
+        sheet, image = table.sheet, table.image
+        taken = {image, *table.roles.values(), *(sheet.find([name]) for name in options.keep)}
+        rows = [row for _, row in sheet.rows if image is None or index.named(row[image])]
         for column, title in enumerate(sheet.header):
             if title and column not in taken and (filled := [row[column].casefold() for row in rows if row[column]]):
                 cells.setdefault(loose(title), (title, []))[1].extend(filled)

@@ -85,12 +85,17 @@ def names_health(column: str) -> bool:
     return (len(name) > 2 and _is_healthy(name)) or (_denies(name, "") and bool(DISEASE.search(name)))
 
 
+def is_healthy_class(name: str) -> bool:
+    """As `normal`, `nil` and `No DR` are."""
+    return _is_healthy(_plain(name)) or _denies(_plain(name), "")
+
+
 def positive_is_healthy(task: Task) -> bool:
     """As it is for 1 in a column `healthy`, for `--positive normal`, and for the rules `grade=0` and `grade<2`."""
     if has_bare_classes(task):
         return names_health(task.columns[0]) and not is_turned(task)
     if isinstance(task, GradeRule):
-        takes_the_lowest = "<" in task.classes[1] or task.classes[1] == str(task.grades[0])
+        takes_the_lowest = "<" in task.classes[1] or str(task.grades[0]) in task.classes[1].split(" or ")
         return takes_the_lowest != names_health(task.columns[0])
     return is_turned(task)
 

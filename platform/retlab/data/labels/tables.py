@@ -12,25 +12,24 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 import chardet
 import pyarrow as pa
 import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from retlab.data.labels.workbook_limits import MAX_CELLS, check_workbook_size
 from retlab.errors import UserError, first_line
 from retlab.io.storage import Location
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".parquet", ".jsonl"}
 JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"')
 MAX_BYTES = 256 * 2**20
+MAX_CELLS = 50_000_000
+MAX_UNPACKED_BYTES = 2 * 2**30
+FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]+)(\d+)"[^>]*?(?<!/)>')
 SEPARATORS = (",", ";", "\t", "|")
 SAMPLE_ROWS = 200
-UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-# With one Latin encoding to choose from, a lone accent isn't taken for Czech or Turkish.
-OTHER_SCRIPTS = ["cp1251", "cp1253", "cp1256", "gb18030", "cp932", "cp949", "big5"]
 INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200c\u200d\u200e\u200f\u2060\u00ad\x1a\0"))
 FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 
@@ -122,7 +121,7 @@ def _read_parquet(file: Location, content: bytes) -> Grid:
 
 
 def _read_workbook(file: Location, content: bytes) -> list[Grid]:
-    check_workbook_size(file, content)
+    _check_workbook_size(file, content)
     workbook = CalamineWorkbook.from_filelike(io.BytesIO(content))
     names = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
     grids = []
@@ -136,15 +135,41 @@ def _read_workbook(file: Location, content: bytes) -> list[Grid]:
     return grids
 
 
+def _check_workbook_size(file: Location, content: bytes) -> None:
+    """Before it is loaded, since a small file can stand for billions of cells."""
+    if not content.startswith(b"PK"):
+        return  # the older xls can't exceed 65,536 rows of 256 cells
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise UserError(f"{file} unpacks to more than the limit of {MAX_UNPACKED_BYTES // 2**30} GB.")
+        for name in archive.namelist():
+            if re.fullmatch(r"xl/worksheets/[^/]+\.xml", name):
+                with archive.open(name) as sheet:
+                    _check_extent(file, sheet)
+
+
+def _check_extent(file: Location, sheet: IO[bytes]) -> None:
+    rows, letters, tail = 0, b"", b""
+    while block := sheet.read(2**22):
+        if cells := FILLED_CELL.findall(tail + block):
+            rows = max(rows, int(cells[-1][1]))
+            letters = max({letters, *(column for column, _ in cells)}, key=lambda column: (len(column), column))
+        tail = block[-200:]
+        columns = sum((letter - ord("A") + 1) * 26**place for place, letter in enumerate(reversed(letters)))
+        if rows * columns > MAX_CELLS:
+            raise UserError(
+                f"{file} reaches to cell {letters.decode()}{rows}, past the limit of {MAX_CELLS:,} cells. "
+                "Delete any stray cell far from the table."
+            )
+
+
 def _read_text(file: Location, content: bytes) -> Grid:
     lines = max(content.count(b"\n"), content.count(b"\r"))
     _check_cell_count(file, lines + max(content.count(separator.encode()) for separator in SEPARATORS))
-    candidates = [*UNICODE, *OTHER_SCRIPTS, "cp1252" if b"\n" in content else "mac-roman"]  # old Macs end lines in \r
-    encoding = chardet.detect(content, max_bytes=MAX_BYTES, include_encodings=candidates)["encoding"] or "utf-8"
-    text = content.decode(encoding, "replace")
-    if len(re.findall(r"[\x01-\x08\x0e-\x19]", text[:2000])) > 5:
+    encoding = chardet.detect(content, max_bytes=MAX_BYTES)["encoding"]
+    if encoding is None:
         raise UserError(f"{file} isn't a table. Save it as CSV, TSV, xlsx, xls, Parquet or JSON.")
-    text = text.replace("\0", "").lstrip("\ufeff")
+    text = content.decode(encoding, "replace")
     if JSON_START.match(text) or file.name.lower().endswith(".json"):
         return _read_json(file, text)
     hint = re.match(r'"?sep=(.)"?(?=[\r\n])', text)  # Excel's own way to name the separator

@@ -40,16 +40,16 @@ class Column:
 
     def present(self) -> Counter[str]:
         own = (text.casefold().removeprefix(f"{self.name.casefold()}=") for text in self.missing)
-        absent = {"", *map(_plain_number, own)}
+        absent = {"", *map(plain_number, own)}
         return Counter(
-            {cell: n for cell, n in Counter(self.cells).items() if _plain_number(cell.casefold()) not in absent}
+            {cell: n for cell, n in Counter(self.cells).items() if plain_number(cell.casefold()) not in absent}
         )
 
     def refusal(self, cell: str, reason: str) -> UserError:
         return UserError(f"{self.place(self.cells.index(cell))}: '{cell}' in column '{self.name}' {reason}")
 
 
-def _plain_number(text: str) -> str:
+def plain_number(text: str) -> str:
     """`-1.0` as `-1`."""
     sign = "-" * text.startswith(("-", "−"))
     return sign + whole_number(text[len(sign) :])

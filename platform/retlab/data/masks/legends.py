@@ -7,21 +7,22 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from retlab.data.mask_classes import FIELD, UNNAMED, is_one_structure
-from retlab.data.mask_pixels import (
+from retlab.data.masks.classes import FIELD, UNNAMED, is_one_structure
+from retlab.data.masks.colours import (
     BLACK,
     CLEAR,
     FAINT,
+    FEW_COLOURS,
     NOISE,
     VIVID,
     WHITE,
     Colour,
+    MaskSurvey,
     colour_name,
     distance,
     palette_of,
     share_a_hue,
 )
-from retlab.data.mask_survey import FEW_COLOURS, MaskSurvey
 from retlab.errors import UserError, some_of
 from retlab.io.storage import Location
 

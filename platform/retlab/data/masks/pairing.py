@@ -13,8 +13,7 @@ from scipy import ndimage
 from retlab.data.decoding import Unreadable
 from retlab.data.labels.layouts import LAYOUTS
 from retlab.data.labels.names import EYES, nearest, split_of_path, without_suffix, words
-from retlab.data.mask_pixels import NOISE
-from retlab.data.mask_survey import FEW_COLOURS
+from retlab.data.masks.colours import FEW_COLOURS, NOISE
 from retlab.data.photographs import read_photograph
 from retlab.data.problems import Problem
 from retlab.errors import UserError, some_of
