@@ -16,7 +16,7 @@ Pair = tuple[str, str]
 
 
 class LinearCka:
-    """Between pairs of named views [N, D] of the same photographs. Its size doesn't depend on N."""
+    """Between pairs of named features [N, D] of the same photographs. Its size doesn't depend on N."""
 
     def __init__(self, pairs: Sequence[Pair], groups: int = 1) -> None:
         """Sums are kept for each of `groups` sets of patients, for the jackknife."""
@@ -27,20 +27,20 @@ class LinearCka:
         self._pairs = {*pairs, *((name, name) for name in self._names)}
         self._origins: dict[str, Matrix] = {}
 
-    def add(self, views: Mapping[str, Matrix], groups: NDArray[np.int64] | None = None) -> None:
+    def add(self, features: Mapping[str, Matrix], groups: NDArray[np.int64] | None = None) -> None:
         # Measured from the first block's mean, the sums keep their precision in float32.
-        self._origins = self._origins or {name: views[name].mean(0) for name in self._names}
-        shifted = {name: (views[name] - origin).astype(np.float32) for name, origin in self._origins.items()}
-        groups = np.zeros(len(views[self._names[0]]), np.int64) if groups is None else groups
+        self._origins = self._origins or {name: features[name].mean(0) for name in self._names}
+        shifted = {name: (features[name] - origin).astype(np.float32) for name, origin in self._origins.items()}
+        groups = np.zeros(len(features[self._names[0]]), np.int64) if groups is None else groups
         for group in np.unique(groups):
-            part = {name: view[groups == group] for name, view in shifted.items()}
+            part = {name: matrix[groups == group] for name, matrix in shifted.items()}
             sums, products = self._sums[group], self._products[group]
             self._counts[group] += np.sum(groups == group)
-            sums |= {name: sums.get(name, 0) + view.sum(0, np.float64) for name, view in part.items()}
+            sums |= {name: sums.get(name, 0) + matrix.sum(0, np.float64) for name, matrix in part.items()}
             products |= {(a, b): products.get((a, b), 0) + part[a].T @ part[b] for a, b in self._pairs}
 
     def value(self, pair: Pair, groups: Iterable[int] | None = None) -> float:
-        """NaN where a view doesn't vary."""
+        """NaN where one side's features don't vary."""
         used = [group for group in (range(len(self._counts)) if groups is None else groups) if self._counts[group]]
 
         def norm(a: str, b: str) -> float:

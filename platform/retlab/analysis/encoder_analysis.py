@@ -70,18 +70,20 @@ class EncoderAnalysis:
         self._final.add(last, self.groups[rows])
         for block, alignment in enumerate(self._layers):
             alignment.add({name: features[block] for name, features in traced.features.items()})
-        for name, features in last.items() if self.plan else ():
-            if name not in self._features:
-                self._features[name] = np.zeros((len(self.groups), features.shape[1]), np.float32)
-            self._features[name][rows] = features
+        if self.plan:
+            for name, features in last.items():
+                if name not in self._features:
+                    self._features[name] = np.zeros((len(self.groups), features.shape[1]), np.float32)
+                self._features[name][rows] = features
+        are_scored = self.groups[rows[0]] % 2 == 1
         for key, found in traced.decoded.items():
-            if self.groups[rows[0]] % 2:
+            if are_scored:
                 self._errors.setdefault(key, np.zeros((len(self.groups), 3)))[rows] = found
             else:
                 self._products[key] = self._products.get(key, 0) + found
 
     def ridges(self) -> ByLayer:
-        return {key: decodability.solve(one, self.settings.analysis.ridge) for key, one in self._products.items()}
+        return {key: decodability.solve(sums, self.settings.analysis.ridge) for key, sums in self._products.items()}
 
     def tables(self) -> dict[str, list[Row]]:
         aurocs = self._aurocs(self.plan) if self.plan else {}

@@ -51,14 +51,16 @@ def replicate(
 ) -> ReplicateResult:
     """Every step is an ordinary job in a folder of `out`, so the same call again goes on where it stopped."""
     settings, parts = ReplicateSettings.of(overrides), workspace.several(part) or PARTS
-    if unknown := [one for one in parts if one not in PARTS]:
+    if unknown := [name for name in parts if name not in PARTS]:
         raise UserError(f"There is no part '{unknown[0]}'. The parts are: {', '.join(PARTS)}.")
-    runs, encoders = planned_runs(settings), {one.partition("@")[0]: one for one in workspace.several(encoder)}
+    runs = planned_runs(settings)
+    encoders = {given.partition("@")[0]: given for given in workspace.several(encoder)}
     if unknown := [name for name in encoders if name not in ENCODERS]:
         raise UserError(f"No table has a row for '{unknown[0]}'. Give NAME or NAME@PATH, of: {', '.join(ENCODERS)}.")
     (source,) = workspace.sources(data)
     present = {name: source / name for name in (*DATA_SETS, CORPUS) if (source / name).is_dir()}
-    if not present.keys() & (needed := DATA_SETS if parts == ("tables",) else STUDY_SETS):
+    needed = DATA_SETS if parts == ("tables",) else STUDY_SETS
+    if not present.keys() & needed:
         raise UserError(f"{source} needs a folder for one data set or more, named {', '.join(needed)}.")
     folder = workspace.output(out, outside=[source])
 

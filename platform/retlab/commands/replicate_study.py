@@ -79,8 +79,8 @@ def run_study(
         return aurocs((out / "predictions.parquet").read_table(), datasets, settings.study.draws)
 
     runs = {
-        arm: [pretrained(folder, f"{arm}-{one.seed}", one, data) for one in seeds]
-        for arm, seeds in planned_runs(settings).items()
+        arm: [pretrained(folder, f"{arm}-{recipe.seed}", recipe, data) for recipe in recipes]
+        for arm, recipes in planned_runs(settings).items()
     }
     encoders = {START: [next(iter(runs.values()))[0] / "start"]} | runs
     gains = Gains({arm: list(map(scored, seeds)) for arm, seeds in encoders.items()})

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from retlab.cluster.actors import device_without_ray
 from retlab.cluster.connection import Cluster
 from retlab.cluster.devices import open_device
+from retlab.cluster.placement import own_device
 from retlab.commands.analyze import analyze
 from retlab.commands.evaluate import evaluate
 from retlab.commands.replicate_study import prepared, pretrained
@@ -39,12 +39,11 @@ def fill_tables(
     elif AUXILIARY not in encoders:
         missing.append(f"{', '.join(name for name in PAPER_ARMS if 'aux' in name)}: their teacher is {AUXILIARY}.")
     arms = PAPER_ARMS if CORPUS in present else {}
-    wanted, datasets = [one for name in (*encoders, *arms) for one in measurements_of(name)], {}
-    for name in dict.fromkeys(one.dataset for one in wanted if one.dataset in present):
+    wanted = [measurement for name in (*encoders, *arms) for measurement in measurements_of(name)]
+    datasets = {}
+    for name, tasks in _tasks_by_dataset(wanted, present).items():
         dataset = prepared(cluster, present[name], folder, PrepareSettings())
-        if lacking := {
-            one.task for one in wanted if one.dataset == name and one.task and find_task(dataset, one.task) is None
-        }:
+        if lacking := [task for task in tasks if find_task(dataset, task) is None]:
             missing.append(f"{name}: this copy lacks the task {', '.join(sorted(lacking))}.")
         else:
             datasets[name] = dataset.folder
@@ -61,15 +60,24 @@ def fill_tables(
     return list(side_by_side(measured)), missing
 
 
+def _tasks_by_dataset(wanted: Iterable[Measurement], datasets: Folders) -> dict[str, list[str]]:
+    """Of those among the `datasets` that are wanted. CKA needs a dataset, but no task."""
+    tasks: dict[str, list[str]] = {}
+    for dataset, task in dict.fromkeys((measurement.dataset, measurement.task) for measurement in wanted):
+        if dataset in datasets:
+            tasks.setdefault(dataset, []).extend([task] if task else [])
+    return tasks
+
+
 def _measure(
     folder: Location, name: str, source: PathLike, datasets: Folders, settings: ReplicateSettings
 ) -> dict[Measurement, float]:
-    wanted = [one for one in measurements_of(name) if one.dataset in datasets and one.dataset != EXTERNAL]
-    wanted = [one for one in wanted if one.protocol in BUILT_IN]
-    if not wanted:
+    """The figures that `evaluate` gives."""
+    wanted = [each for each in measurements_of(name) if each.protocol in BUILT_IN and each.dataset != EXTERNAL]
+    if not (by_dataset := _tasks_by_dataset(wanted, datasets)):
         return {}
     encoder, rows = load_encoder(source), []
-    for dataset in dict.fromkeys(one.dataset for one in wanted):
+    for dataset, tasks in by_dataset.items():
         say(f"Scoring {name} on {dataset}.", "bold")
         external = [EXTERNAL] if dataset == EXTERNAL_SOURCE and EXTERNAL in datasets else []
         out = folder / f"evaluations/{'.'.join([name, dataset, *external])}"
@@ -77,9 +85,9 @@ def _measure(
             encoder,
             datasets[dataset],
             out,
-            task=list(dict.fromkeys(one.task for one in wanted if one.dataset == dataset)),
-            external=[datasets[one] for one in external],
-            protocol=list(dict.fromkeys(one.protocol for one in wanted if one.dataset == dataset)),
+            task=tasks,
+            external=[datasets[other] for other in external],
+            protocol=list(dict.fromkeys(each.protocol for each in wanted if each.dataset == dataset)),
             overrides={"probe.specificity": 0.9} | settings.evaluate,
         )
         fitted = (row for row in read_csv(out / "results.csv") if row["protocol"] != "zero-shot")
@@ -93,11 +101,10 @@ def _analyse(
     folder: Location, name: str, source: PathLike, datasets: Folders, settings: ReplicateSettings
 ) -> dict[Measurement, float]:
     """The token subsets of tables 1 and 11. An analysis has no external set, so APTOS is probed on its own folds."""
-    wanted = [one for one in measurements_of(name) if one.dataset in datasets and one.protocol not in BUILT_IN]
+    wanted = [each for each in measurements_of(name) if each.protocol not in BUILT_IN]
     shared = {key: value for key, value in settings.evaluate.items() if key.partition(".")[0] in ("seed", "splits")}
     measured = {}
-    for dataset in dict.fromkeys(one.dataset for one in wanted):
-        tasks = list(dict.fromkeys(one.task for one in wanted if one.dataset == dataset and one.task))
+    for dataset, tasks in _tasks_by_dataset(wanted, datasets).items():
         found = analyze(source, datasets[dataset], folder / f"analyses/{name}.{dataset}", task=tasks, overrides=shared)
         for row in (row for row in found.tables["token_subsets"] if row["value"] is not None):
             measured[Measurement(dataset, row["task"], row["subset"], row["metric"], "1")] = row["value"]
@@ -108,7 +115,7 @@ def _overhead(folder: Location, settings: ReplicateSettings) -> dict[Measurement
     """Measured once, in this process."""
     model = {key: value for key, value in settings.pretrain.items() if key.startswith("model.")}
     if not (file := folder / f"overhead-{fingerprint(model)[:8]}.json").is_file():
-        device = open_device(device_without_ray("auto", 0, 0) or "cpu")
+        device = open_device(own_device("auto"))
         say(f"Timing a forward pass on the device {device.type}, for table 12.")
         file.write_json(measure_overhead(PAPER_ARMS["retmae"].settings(MODEL | model, 0), device))
     costs = file.read_json()

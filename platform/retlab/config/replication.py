@@ -38,8 +38,13 @@ class ReplicateSettings:
 
     @classmethod
     def of(cls, overrides: Overrides) -> ReplicateSettings:
-        rest = flatten(parse_overrides(overrides))
-        study, evaluate = ({k: rest.pop(k) for k in list(rest) if k.startswith(p)} for p in ("study.", "evaluate."))
-        evaluate = {key.removeprefix("evaluate."): value for key, value in evaluate.items()}
-        resolve(EvaluateSettings, evaluate)
-        return cls(resolve(_Own, study).study, evaluate, rest)
+        study, evaluate, pretrain = {}, {}, {}
+        for key, value in flatten(parse_overrides(overrides)).items():
+            if key.startswith("study."):
+                study[key] = value
+            elif key.startswith("evaluate."):
+                evaluate[key.removeprefix("evaluate.")] = value
+            else:
+                pretrain[key] = value
+        resolve(EvaluateSettings, evaluate)  # refuses a mistake now, and not after the training
+        return cls(resolve(_Own, study).study, evaluate, pretrain)

@@ -18,7 +18,9 @@ ANALYSED = ("mae", "retmae")
 
 def mark(low: float, high: float, p_value: float = 0) -> str:
     """`not seen` needs evidence too: an interval that rules out an effect of 0.02. With no interval, neither holds."""
-    return "seen" if low > 0 and p_value < ALPHA else "not seen" if high < GOAL else "undecided"
+    if low > 0 and p_value < ALPHA:
+        return "seen"
+    return "not seen" if high < GOAL else "undecided"
 
 
 def probe_claims(gains: Gains) -> Iterator[Row]:

@@ -28,8 +28,8 @@ def measure_overhead(settings: PretrainSettings, device: torch.device) -> dict[s
     encoder = starting_encoder(settings)
     vit: Any = encoder.model
     model = PretrainingModel(vit, encoder.preprocessing, settings, {}).to(device).eval()
-    detail = next(one for one in model.objectives.values() if isinstance(one, HighFrequency))
-    reconstruction = next(one for one in model.objectives.values() if one is not detail)
+    detail = next(term for term in model.objectives.values() if isinstance(term, HighFrequency))
+    reconstruction = next(term for term in model.objectives.values() if term is not detail)
     size, patches = settings.model.image_size, vit.patch_embed.num_patches
     images = torch.randint(256, (BATCH, size, size, 3), dtype=torch.uint8, device=device)
     order, shown = torch.rand(BATCH, patches, device=device).argsort(1), 1 - settings.model.mask_ratio

@@ -42,9 +42,8 @@ def _read_cells() -> Iterator[PublishedCell]:
     for table in yaml.safe_load((resources.files(__package__) / "published.yaml").read_bytes()):
         for row, values in table["rows"].items():
             for (column, own), value in zip(table["columns"].items(), values, strict=True):
-                about = (
-                    {"budget": "1", "protocol": row, "encoder": table.get("renamed", {}).get(row, row)} | table | own
-                )
+                defaults = {"budget": "1", "protocol": row, "encoder": table.get("renamed", {}).get(row, row)}
+                about = defaults | table | own
                 how = about["protocol"], about["metric"], about["budget"]
                 measurements = [Measurement._make([*task.split("/"), *how]) for task in about["tasks"]]
                 yield PublishedCell(
@@ -54,11 +53,11 @@ def _read_cells() -> Iterator[PublishedCell]:
 
 CELLS = tuple(_read_cells())
 ENCODERS = tuple(dict.fromkeys(cell.encoder for cell in CELLS if cell.encoder not in (*PAPER_ARMS, OVERHEAD)))
-DATA_SETS = tuple(dict.fromkeys(one.dataset for cell in CELLS for one in cell.measurements if one.dataset))
+DATA_SETS = tuple(dict.fromkeys(part.dataset for cell in CELLS for part in cell.measurements if part.dataset))
 
 
 def measurements_of(encoder: str) -> list[Measurement]:
-    return list(dict.fromkeys(one for cell in CELLS if cell.encoder == encoder for one in cell.measurements))
+    return list(dict.fromkeys(part for cell in CELLS if cell.encoder == encoder for part in cell.measurements))
 
 
 def side_by_side(measured: Mapping[str, Mapping[Measurement, float]]) -> Iterator[Row]:

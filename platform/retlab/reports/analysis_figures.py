@@ -79,7 +79,7 @@ def shares_figure(shares: Mapping[str, Floats]) -> str:
 def attention_picture(pixels: Any, colours: Floats) -> str:
     """Each photograph, with its attention's colours below it."""
     green = pixels[..., 1:2] / pixels[..., 1:2].max((1, 2), keepdims=True).clip(1)
-    enlarged = np.stack([cv2.resize(one, pixels.shape[1:3]) for one in colours])
+    enlarged = np.stack([cv2.resize(grid, pixels.shape[1:3]) for grid in colours])
     return image_grid([pixels, (0.35 * green + 0.65 * enlarged).clip(0, 1)]).uri
 
 

@@ -13,7 +13,7 @@ from retlab.analysis.tracing import FEW, HIGH
 from retlab.data.dataset import Dataset
 from retlab.evaluation.cautions import Headcount
 from retlab.reports import analysis_figures as figures
-from retlab.reports.evaluation_summary import with_interval
+from retlab.reports.formats import p_value, with_interval
 from retlab.reports.pages import render
 from retlab.stats.bootstrap import Floats
 from retlab.stats.significance import ALPHA
@@ -32,19 +32,9 @@ class AnalysisResults(NamedTuple):
 
 
 def answers(tables: Tables) -> list[str]:
-    found = []
-    for name in dict.fromkeys(row["encoder"] for row in tables["token_subsets"]):
-        own = {table: [row for row in rows if row.get("encoder") == name] for table, rows in tables.items()}
-        cka = {row["subset"]: row["value"] for row in own["token_subsets"] if row["metric"] == "cka"}
-        text = f"{name}: CKA to the full input is {cka[HIGH]:.2f} for high-frequency tokens, "
-        text += f"and {cka[FEW]:.2f} for as many random ones."
-        contrasts = [row for row in own.get("subset_comparisons", ()) if row["minus"] == FEW]
-        if contrasts and not math.isnan((row := contrasts[-1])["value"]):
-            side = "clearly ahead" if row["value"] > 0 else "clearly behind"
-            test = f"Holm p = {row['p_holm']:.2g}: {side if row['p_holm'] < ALPHA else 'no clear difference'}"
-            text += f" In AUROC ({row['task']}), high-frequency minus random is {_interval(row)}, "
-            text += "which can't be tested." if math.isnan(row["p_holm"]) else f"{test}."
-        found.append(text)
+    """A sentence or two for each encoder, and one for the comparison with a reference."""
+    encoders = dict.fromkeys(row["encoder"] for row in tables["token_subsets"])
+    found = [_cka_answer(tables, encoder) + _auroc_answer(tables, encoder) for encoder in encoders]
     if shares := tables.get("high_frequency_share"):
         data, reference = shares
         found.append(
@@ -54,23 +44,34 @@ def answers(tables: Tables) -> list[str]:
     return found
 
 
+def _cka_answer(tables: Tables, encoder: str) -> str:
+    rows = [row for row in tables["token_subsets"] if row["encoder"] == encoder and row["metric"] == "cka"]
+    cka = {row["subset"]: row["value"] for row in rows}
+    return (
+        f"{encoder}: CKA to the full input is {cka[HIGH]:.2f} for high-frequency tokens, "
+        f"and {cka[FEW]:.2f} for as many random ones."
+    )
+
+
+def _auroc_answer(tables: Tables, encoder: str) -> str:
+    rows = [row for row in tables.get("subset_comparisons", ()) if row["encoder"] == encoder and row["minus"] == FEW]
+    if not rows or math.isnan(rows[-1]["value"]):
+        return ""
+    row = rows[-1]  # the mean over tasks, where there are several
+    if math.isnan(row["p_holm"]):
+        verdict = "which can't be tested"
+    else:
+        side = "clearly ahead" if row["value"] > 0 else "clearly behind"
+        verdict = f"Holm p = {p_value(row['p_holm'])}: {side if row['p_holm'] < ALPHA else 'no clear difference'}"
+    return f" In AUROC ({row['task']}), high-frequency minus random is {_interval(row)}, {verdict}."
+
+
 def analysis_report(results: AnalysisResults, pictures: bool) -> str:
     tables, parts = results.tables, results.parts
     encoders, subsets, decoded = list(parts), tables["token_subsets"], tables["decodability"]
     tasks = list(dict.fromkeys(row["task"] for row in subsets if row["task"]))
-    lines: dict[tuple[str, str], list[str]] = {}
-    for row in subsets:
-        lines.setdefault((row["encoder"], row["subset"]), []).append(_interval(row))
     titles = {row["subset"]: figures.subset_title(row) for row in subsets}
-    contrasts = [
-        [r["encoder"], r["task"], f"{titles[r['subset']]} − {titles[r['minus']]}", _interval(r), _p(r["p_holm"])]
-        for r in tables.get("subset_comparisons", ())
-    ]
-    r2 = []
-    for row in decoded:
-        quartiles = with_interval(row["per_image_median"], row["per_image_q1"], row["per_image_q3"])
-        block = f"{row['block']} ({row['depth']})"
-        r2.append([row["encoder"], row["source"], block, _interval(row, "pooled_r2"), quartiles])
+    per_image_r2 = {name: part["per_image_r2"] for name, part in parts.items()}
     return render(
         "analysis.html",
         title=f"Inside {encoders[0] if len(encoders) == 1 else 'the encoders'}, on {results.dataset.name}",
@@ -79,21 +80,41 @@ def analysis_report(results: AnalysisResults, pictures: bool) -> str:
         synthetic=results.dataset.synthetic,
         headcount=Headcount.of(results.dataset, np.arange(len(results.dataset.manifest))),
         counts=decoded[0],
-        subsets=[["Encoder", "Tokens", "CKA", *(f"AUROC, {task}" for task in tasks)]]
-        + [[name, titles[subset], *values] for (name, subset), values in lines.items()],
+        subsets=_subsets_table(subsets, tasks, titles),
         subsets_figure=figures.subsets_figure(subsets, encoders, tasks[-1] if tasks else None),
-        contrasts=[["Encoder", "Task", "Subsets", "Difference in AUROC", "Holm p"], *contrasts],
+        contrasts=_contrasts_table(tables.get("subset_comparisons", ()), titles),
         layers_figure=figures.layers_figure(tables["layer_cka"], encoders),
-        decodability=[["Encoder", "From", "Block", "Pooled R²", "Per image: median (quartiles)"], *r2],
-        decodability_figure=figures.decodability_figure(decoded, {n: p["per_image_r2"] for n, p in parts.items()}),
+        decodability=_decodability_table(decoded),
+        decodability_figure=figures.decodability_figure(decoded, per_image_r2),
         pictures={name: part["picture"] for name, part in parts.items() if part["picture"] and pictures},
         shares_figure=figures.shares_figure(results.shares) if results.shares else None,
     )
 
 
+def _subsets_table(rows: Sequence[Row], tasks: Sequence[str], titles: Mapping[str, str]) -> list[list[str]]:
+    lines: dict[tuple[str, str], list[str]] = {}
+    for row in rows:
+        line = lines.setdefault((row["encoder"], row["subset"]), [row["encoder"], titles[row["subset"]]])
+        line.append(_interval(row))
+    return [["Encoder", "Tokens", "CKA", *(f"AUROC, {task}" for task in tasks)], *lines.values()]
+
+
+def _contrasts_table(rows: Sequence[Row], titles: Mapping[str, str]) -> list[list[str]]:
+    lines = [["Encoder", "Task", "Subsets", "Difference in AUROC", "Holm p"]]
+    for row in rows:
+        subsets = f"{titles[row['subset']]} − {titles[row['minus']]}"
+        lines.append([row["encoder"], row["task"], subsets, _interval(row), p_value(row["p_holm"])])
+    return lines
+
+
+def _decodability_table(rows: Sequence[Row]) -> list[list[str]]:
+    lines = [["Encoder", "From", "Block", "Pooled R²", "Per image: median (quartiles)"]]
+    for row in rows:
+        quartiles = with_interval(row["per_image_median"], row["per_image_q1"], row["per_image_q3"])
+        block = f"{row['block']} ({row['depth']})"
+        lines.append([row["encoder"], row["source"], block, _interval(row, "pooled_r2"), quartiles])
+    return lines
+
+
 def _interval(row: Row, name: str = "value") -> str:
     return with_interval(row[name], row["ci_low"], row["ci_high"])
-
-
-def _p(value: float) -> str:
-    return "not tested" if math.isnan(value) else f"{value:.4f}"

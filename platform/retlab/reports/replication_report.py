@@ -12,6 +12,7 @@ from retlab.evaluation.comparison import MACRO_AVERAGE
 from retlab.replication.arms import START, title_of
 from retlab.replication.gains import GOAL, Row
 from retlab.reports.figures import Drawing, colour
+from retlab.reports.formats import number, with_interval
 from retlab.reports.pages import render
 from retlab.reports.terminal import aligned
 
@@ -63,7 +64,10 @@ def _study_tables(rows: Sequence[Row]) -> dict[str, Cells]:
         for row in (row for row in rows if row["budget"] == budget):
             by_arm.setdefault(row["arm"], []).append(row)
         tasks = ["Macro" if r["task"] == MACRO_AVERAGE else f"{r['dataset']} {r['task']}" for r in by_arm[START]]
-        body = [[title_of(arm), *map(_score, own), _number(own[-1]["seed_sd"])] for arm, own in by_arm.items()]
+        body = [
+            [title_of(arm), *map(_score, own), number(own[-1]["seed_sd"], undefined=NOTHING)]
+            for arm, own in by_arm.items()
+        ]
         tables[f"{_labels(budget)}: the start's AUROC, and each arm's gain"] = [["", *tasks, "SD over seeds"], *body]
     return tables
 
@@ -76,7 +80,7 @@ def _stacked(cells: Cells) -> Cells:
 def _claim_table(rows: Sequence[Row]) -> dict[str, Cells]:
     lines = [["Claim", "Measure", "Here", "Published", "retlab"]]
     for row in rows:
-        found = _interval(row["value"], row["ci_low"], row["ci_high"])
+        found = with_interval(row["value"], row["ci_low"], row["ci_high"], "+.3f")
         lines.append([row["claim"], row["measure"], row["mark"], f"{row['published']:+.3f}", found])
     return {"The RetMAE paper's claims": lines} if rows else {}
 
@@ -84,25 +88,18 @@ def _claim_table(rows: Sequence[Row]) -> dict[str, Cells]:
 def _published_tables(rows: Sequence[Row]) -> dict[str, Cells]:
     tables: dict[str, Cells] = {}
     for (title, encoder), group in itertools.groupby(rows, lambda row: (row["table"], row["encoder"])):
-        cells = {row["column"]: f"{_number(row['retlab'])} ({row['published']:.3f})" for row in group}
+        cells = {row["column"]: f"{number(row['retlab'], undefined=NOTHING)} ({row['published']:.3f})" for row in group}
         tables.setdefault(title, [["retlab (published)", *cells]]).append([encoder, *cells.values()])
     return tables
 
 
 def _score(row: Row) -> str:
     if row["arm"] == START:
-        return _interval(row["auroc"], row["ci_low"], row["ci_high"], sign="")
-    return _interval(row["gain"], row["gain_low"], row["gain_high"])
-
-
-def _interval(value: float | None, low: float | None, high: float | None, sign: str = "+") -> str:
-    ends = "too few cases" if low is None else f"{_number(low, sign)} to {_number(high, sign)}"
-    return NOTHING if value is None else f"{_number(value, sign)} ({ends})"
-
-
-def _number(value: float | None, sign: str = "") -> str:
-    return NOTHING if value is None else f"{value:{sign}.3f}"
+        return with_interval(row["auroc"], row["ci_low"], row["ci_high"])
+    return with_interval(row["gain"], row["gain_low"], row["gain_high"], "+.3f")
 
 
 def _labels(budget: str) -> str:
-    return "All labels" if budget == "1" else budget if "class" in budget else f"{float(budget):.0%} of labels"
+    if budget == "1":
+        return "All labels"
+    return budget if "class" in budget else f"{float(budget):.0%} of labels"

@@ -1,53 +1,59 @@
-"""The page of `retlab similar`. It shows photographs, their names and their labels."""
+"""The table and the page of `retlab similar`. They show photographs, their names and their labels."""
 
 from __future__ import annotations
 
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
+from retlab.analysis.similar import Query
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
-from retlab.data.photographs import decode_stored
-from retlab.reports.pages import data_uri, render
+from retlab.reports.pages import render, thumbnail
 
-ON_THE_PAGE, SIDE = 100, 256
-
-
-def thumbnail(image: Image.Image) -> str:
-    ImageOps.pad(image, (SIDE, SIDE)).save(content := io.BytesIO(), "JPEG", quality=85)
-    return data_uri(content.getvalue(), "jpeg")
+ON_THE_PAGE, SIDE = 100, 256  # queries, and the pixels of a picture
+COLUMNS = ("photograph", "rank", "similarity", "path", "patient", "problem")
 
 
-def labels_of(dataset: Dataset, row: int) -> dict[str, Any]:
-    return {name: dataset.manifest[name][row].as_py() for name in dataset.label_columns}
-
-
-def similar_report(dataset: Dataset, encoder: str, queries: Sequence[Mapping[str, Any]]) -> str:
-    corpus, sections = Corpus.of([dataset]), []
-    for query in queries[:ON_THE_PAGE]:
-        nearest, itself = query.get("nearest", {}), query.get("itself")
-        found = [
-            {
-                "picture": thumbnail(decode_stored(jpeg, SIDE)),
-                "similarity": similarity,
-                "path": dataset.manifest["path"][row].as_py(),
-                "labels": _in_words(dataset, row),
+def similar_table(dataset: Dataset, queries: Sequence[Query]) -> list[dict[str, Any]]:
+    """A label that is named as one of the table's own columns gets a word before it."""
+    table = []
+    for query in queries:
+        empty = dict.fromkeys(COLUMNS) | {"photograph": query.path}
+        if not query.nearest:
+            table.append(empty | {"problem": query.problem or "the dataset has no other patient"})
+        for rank, (row, similarity) in enumerate(query.nearest.items(), 1):
+            found = {name: dataset.manifest[name][row].as_py() for name in ("path", "patient")}
+            labels = {
+                f"label {name}" if name in COLUMNS else name: value for name, value in _labels(dataset, row).items()
             }
-            for (row, similarity), jpeg in zip(nearest.items(), corpus.read(np.array([*nearest], int)), strict=True)
-        ]
-        labels = "" if itself is None else _in_words(dataset, itself)
-        sections.append({"problem": "", "own": (), **query, "labels": labels, "found": found})
-    about = {"dataset": dataset, "encoder": encoder, "sections": sections, "unshown": len(queries) - len(sections)}
-    return render("similar.html", title=f"Similar photographs in {dataset.name}", **about)
+            table.append(empty | found | {"rank": rank, "similarity": round(similarity, 6)} | labels)
+    return table
+
+
+def similar_report(dataset: Dataset, encoder: str, queries: Sequence[Query]) -> str:
+    corpus = Corpus.of([dataset])
+    return render(
+        "similar.html",
+        title=f"Similar photographs in {dataset.name}",
+        dataset=dataset,
+        encoder=encoder,
+        queries=queries[:ON_THE_PAGE],
+        unshown=len(queries[ON_THE_PAGE:]),
+        thumbnail=lambda stored: thumbnail(stored, SIDE),
+        stored=lambda row: corpus.read(np.array([row]))[0],
+        labels=lambda row: _in_words(dataset, row),
+    )
+
+
+def _labels(dataset: Dataset, row: int) -> dict[str, Any]:
+    return {name: dataset.manifest[name][row].as_py() for name in dataset.label_columns}
 
 
 def _in_words(dataset: Dataset, row: int) -> str:
     """Classes by their names, and of a multi-label task the labels that it has."""
-    values, said = labels_of(dataset, row), {}
+    values, said = _labels(dataset, row), {}
     listed = {column for task in dataset.tasks.values() if task.kind == "multilabel" for column in task.columns}
     for task in dataset.tasks.values():
         own = [values[column] for column in task.columns]
