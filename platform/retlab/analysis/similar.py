@@ -13,7 +13,7 @@ from retlab.data.copies import as_signatures, copy_pairs, signature
 from retlab.data.dataset import Dataset
 from retlab.data.dicom import may_be_one_patient
 from retlab.data.field_of_view import find_field
-from retlab.data.labels.patients import spelling_of
+from retlab.data.labels.names import spelling_of
 from retlab.data.photographs import encode_jpeg
 from retlab.data.shards import read_rows, reduce_photograph, shard_file
 from retlab.evaluation.neighbours import Neighbours

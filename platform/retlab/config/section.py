@@ -54,4 +54,5 @@ class Section(BaseModel):
         """The settings for a folder's record, without those that `exclude` names in pydantic's way."""
         values = RecordedSettings(self.model_dump(mode="json", exclude=exclude))
         values.defaults = self.model_construct().model_dump(mode="json", exclude=exclude)
+        values.given = self.model_dump(mode="json", exclude=exclude, exclude_unset=True)
         return values

@@ -313,6 +313,8 @@ class JoinedViewSettings(Section):
     """False leaves the ViT as it starts. The settings that say how it is trained are then unused."""
     keep_start: bool = False
     """Let the starting ViT read the views, and add the trained one beside it. Otherwise the trained one reads them."""
+    seed: Seed | None = None
+    """Decides the views and their lesion network. If it is set, runs with other seeds share one cached teacher."""
     lesion_steps: PositiveInt = 1500
     """The lesion network's steps, but at most 15 for each of `train.steps`, if that is set."""
     lesion_width: Annotated[int, Field(ge=2)] = 32

@@ -31,6 +31,7 @@ Json = dict[str, Any]
 
 IDENTITY_VERSION = "identity_version"  # a key among a record's inputs, which neither release wrote
 UNRECORDED_INPUTS = ("weights", "scored")  # nor did they write these
+FORMER_DEFAULTS = {"network.steps": 1500, "network.lr": 4e-3, "views.network.steps": 1500, "views.network.lr": 4e-3}
 
 
 def comparable_inputs(record: Record, inputs: Json) -> Json:
@@ -38,6 +39,11 @@ def comparable_inputs(record: Record, inputs: Json) -> Json:
     if not record.is_from_earlier_release:
         return inputs
     return {key: unrefined(value) for key, value in inputs.items() if key not in UNRECORDED_INPUTS}
+
+
+def was_default(record: Record, name: str, value: Any) -> bool:
+    """Whether a release recorded this input as its default, which is another today."""
+    return record.is_from_earlier_release and (name.removeprefix("settings."), value) in FORMER_DEFAULTS.items()
 
 
 def unrefined(value: Any) -> Any:
@@ -237,4 +243,4 @@ def upgraded_joined_views(entry: Json) -> Json:
     weights = TEXTURED_PARTS if entry.get("textures") else POOLED_PARTS
     absent = {part for part in ("disc", "lesions") if not entry[part]}
     parts = [[part, weight] for part, weight in weights.items() if part not in absent]
-    return {"textures": False, "mixed": False, "start": False} | entry | {"parts": parts}
+    return {"textures": False, "mixed": False, "start": False, "recentres": False} | entry | {"parts": parts}

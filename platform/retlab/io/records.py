@@ -29,6 +29,7 @@ class RecordedSettings(dict[str, Any]):
     """A job's settings among its inputs. A record that is older than a setting is taken to have that one's default."""
 
     defaults: Mapping[str, Any] = {}
+    given: Mapping[str, Any] = {}  # those that a user or a recipe set
 
 
 @dataclass
@@ -50,13 +51,16 @@ class Record:
         """The stored and the given value, by dotted name, wherever they differ. Only the given inputs are compared."""
         comparable = migrations.comparable_inputs(self, json.loads(json.dumps(inputs)))
         now = flatten(comparable)
-        defaults = {key: value.defaults for key, value in inputs.items() if isinstance(value, RecordedSettings)}
-        before = {name: default for name, default in flatten(defaults).items() if name in now}
+        settings = {key: value for key, value in inputs.items() if isinstance(value, RecordedSettings)}
+        defaults = flatten({key: value.defaults for key, value in settings.items()})
+        given = flatten({key: value.given for key, value in settings.items()})
+        before = {name: default for name, default in defaults.items() if name in now}
         before |= flatten({key: self.inputs.get(key) for key in comparable})
         changes = {}
         for name in sorted(before.keys() | now.keys()):
             is_unused_addition = name in inputs and name not in self.inputs and not now.get(name)
-            if before.get(name) != now.get(name) and not is_unused_addition:
+            is_former_default = name not in given and migrations.was_default(self, name, before.get(name))
+            if before.get(name) != now.get(name) and not is_unused_addition and not is_former_default:
                 changes[name] = (before.get(name), now.get(name))
         return changes
 
