@@ -18,11 +18,11 @@ class LesionTokens(HighFrequency):
         self.finder, self.size = network.model.requires_grad_(False), network.preprocessing.size
 
     @torch.no_grad()
-    def choose(self, views):
+    def choose(self, images):
         """uint8 [N, S, S, 3] to the patches [N, H] that have the highest logit of any kind."""
-        logits, field = self.finder.maps(interpolate(views.permute(0, 3, 1, 2) / 255, self.size, mode="bilinear"))
+        logits, field = self.finder.maps(interpolate(images.permute(0, 3, 1, 2) / 255, self.size, mode="bilinear"))
         strongest = torch.where(field, logits.amax(1, keepdim=True), -torch.inf)
-        scores = adaptive_max_pool2d(strongest, views.shape[1] // self.term.patch_size).flatten(1)
+        scores = adaptive_max_pool2d(strongest, images.shape[1] // self.term.patch_size).flatten(1)
         return top_tokens(scores, self.term.settings.frequency.ratio)
 
     def run_networks(self, tokens, batch):

@@ -12,7 +12,7 @@ class Contrast(Objective):
 
     @staticmethod
     def stage(rows, term):
-        """Runs in the stream, in NumPy, on the augmented views: uint8 [N, S, S, 3]."""
+        """Runs in the stream, in NumPy, on the augmented images: uint8 [N, S, S, 3]."""
         pixels, side = rows["image"][..., term.options["channel"]], term.patch_size
         grid = pixels.shape[1] // side
         spread = pixels.reshape(-1, grid, side, grid, side).std(axis=(2, 4), dtype=np.float32)

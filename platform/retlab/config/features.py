@@ -29,6 +29,6 @@ class FeatureSettings(EncoderOptions):
     projected: bool = False
     """Take a CLIP model's features after its projection."""
     device: Device = "auto"
-    """`cpu`, `cuda`, `mps` or `auto`, as for `train.device`."""
+    """As for `train.device`."""
     precision: Precision = "auto"
-    """`auto` is bfloat16 where the hardware has it, else float16 on a GPU, else float32."""
+    """As for `train.precision`."""

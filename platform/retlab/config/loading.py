@@ -69,7 +69,8 @@ def nested(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changes_from_defaults(settings: Section) -> dict[str, Any]:
-    defaults, now = (flatten(one.model_dump(mode="json")) for one in (type(settings)(), settings))
+    defaults = flatten(type(settings)().model_dump(mode="json"))
+    now = flatten(settings.model_dump(mode="json"))
     return nested({key: value for key, value in now.items() if key not in defaults or defaults[key] != value})
 
 

@@ -62,7 +62,7 @@ class ModelSettings(Section):
 
 
 class AugmentSettings(Section):
-    """How each training view is drawn."""
+    """How training images are augmented."""
 
     rotation: Annotated[float, Field(ge=0, le=180)] = 10
     """Largest rotation, in degrees either way."""
@@ -133,7 +133,7 @@ class LossSettings(Section):
     hmi_start: Annotated[float, Field(ge=0, lt=1)] = 0.4
     """Share of the run before HighFreqMI starts."""
     hmi_second_image: bool = False
-    """Show HighFreqMI's teacher another augmentation than the student's, so that their colours don't match."""
+    """Show HighFreqMI's teacher another augmentation than the student's."""
     teacher_momentum: Fraction = 0.994
     """The teacher's first momentum. It rises to 1 along a cosine."""
     aux_weight: NonNegativeFloat = 0
@@ -141,21 +141,21 @@ class LossSettings(Section):
     aux_encoder: str = "start"
     """The frozen encoder of that term. `start` is the starting encoder."""
     aux_image_size: PositiveInt | None = None
-    """The size at which that encoder sees the photograph. Unset, its own, or `model.image_size` for `start`."""
+    """That encoder's image size. Unset, its own, or `model.image_size` for `start`."""
     aux_form: Literal["mine", "regression"] = "mine"
     """`mine` is the paper's critic. `regression` predicts that encoder's features by least squares."""
     patch_weight: NonNegativeFloat = 0
-    """Weight of predicting the starting encoder's patch tokens, of the whole view. It doubles a step's work."""
+    """Weight of predicting the starting encoder's patch tokens. It doubles a step's work."""
     blocks_weight: NonNegativeFloat = 0
-    """Weight of predicting the starting encoder's [CLS] after each of its later blocks, from the student's patches."""
+    """Weight of predicting the starting encoder's [CLS] after each of its later blocks."""
     blocks_share: Annotated[float, Field(gt=0, le=1)] = 0.75
     """Share of its blocks, counted from the last, that are predicted."""
     lesions_weight: NonNegativeFloat = 0
-    """Weight of finding [synthetic lesions](lesions.md), which are planted in the student's view."""
+    """Weight of finding [synthetic lesions](lesions.md), planted in the student's image."""
     lesions_share: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """Share of the views that get lesions."""
+    """Share of images that get lesions."""
     start_views_weight: NonNegativeFloat = 0
-    """Weight of predicting the features that the starting ViT's [joined views](pretraining.md#joined-views) give."""
+    """Weight of predicting the features of the starting ViT's [joined views](pretraining.md#joined-views)."""
     start_views_components: PositiveInt = 128
     """How many principal components of those features are predicted."""
     start_views_whitening: Fraction = 0.5
@@ -165,7 +165,7 @@ class LossSettings(Section):
     bound: Bound = "donsker-varadhan"
     """The bound on mutual information: `donsker-varadhan` (equation 3) or `infonce` (per row)."""
     standardise_pairs: bool = False
-    """Z-score the critics' inputs over the batch, so that they can tell apart features that differ only slightly."""
+    """Z-score the critics' inputs over the batch, so that slight differences count."""
     normalise_targets: bool = True
     """Give each target patch zero mean and unit variance."""
     custom: dict[str, TermSettings] = {}
@@ -175,11 +175,8 @@ class LossSettings(Section):
     @classmethod
     def _holds_named_terms(cls, terms: Any) -> Any:
         for name, term in terms.items() if isinstance(terms, dict) else [("NAME", None)]:
-            if (
-                not re.fullmatch(NAME, str(name))
-                or name in (*cls().terms(), "total")
-                or name.split("_")[0] == "teacher"
-            ):
+            is_taken = name in (*cls().terms(), "total") or str(name).split("_")[0] == "teacher"
+            if is_taken or not re.fullmatch(NAME, str(name)):
                 raise ValueError(f"'{name}' can't name a term. Use letters and digits, and no built-in term's name")
             if not isinstance(term, TermSettings) and not (isinstance(term, dict) and "objective" in term):
                 raise ValueError(f"name the term's class, as in loss.custom.{name}.objective=module:Class")
@@ -231,11 +228,11 @@ class OptimizerSettings(Section):
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
     """Factor on the rate for each encoder layer further from the output."""
     frozen_share: Annotated[float, Field(ge=0, lt=1)] = 0
-    """Share of the encoder's blocks, from the first, that never train. With any, nor does the patch embedding."""
+    """Share of the encoder's first blocks that never train. The patch embedding is frozen with them."""
     freeze_encoder: Annotated[float, Field(ge=0, lt=1)] = 0
     """Share of the run in which the encoder is frozen."""
     warmup: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """Share of a part's training steps over which its rate rises."""
+    """Share of the steps over which a rate rises."""
     first_lr_factor: Fraction = 1 / 300
     """The first rate, as a share of the peak."""
     last_lr_factor: Fraction = 1 / 30
@@ -258,9 +255,9 @@ class TrainSettings(Section):
     use_held_out: bool = False
     """Also train on photographs of the validation and test splits."""
     data_fraction: Annotated[float, Field(gt=0, le=1)] = 1
-    """Train on this random share of the photographs. With one seed, a larger share only adds to a smaller one."""
+    """Train on this random share. With one seed, a larger share includes a smaller one."""
     oversampling: Annotated[int, Field(ge=1, le=4)] = 1
-    """Cut each view from the photograph at this many times `model.image_size`, so that small crops stay sharp."""
+    """Crop from a photograph of this many times `model.image_size`, so that small crops stay sharp."""
     batch_size: PositiveInt = 768
     """Photographs per step, over all workers."""
     accumulation: PositiveInt = 1
@@ -270,7 +267,7 @@ class TrainSettings(Section):
     workers: PositiveInt | None = None
     """Training processes. Unset, one for each GPU that the cluster can have, or one on CPUs."""
     cpus_per_worker: PositiveInt | None = None
-    """Threads of each worker. Unset, they follow from the machine."""
+    """Threads of each worker. Unset, they suit the machine."""
     device: Device = "auto"
     """`cpu`, `cuda`, `mps` for Apple's GPU, or `auto` for `cuda` where the cluster has or can start GPUs."""
     precision: Precision = "auto"
@@ -310,7 +307,7 @@ class JoinedViewSettings(Section):
     textures: bool = False
     """Also look closely at the macula, and read each view's texture: the covariance of its patch tokens."""
     train_vit: bool = True
-    """False leaves the ViT as it starts. The settings that say how it is trained are then unused."""
+    """False leaves the ViT as it starts, and its training settings unused."""
     keep_start: bool = False
     """Let the starting ViT read the views, and add the trained one beside it. Otherwise the trained one reads them."""
     seed: Seed | None = None
@@ -361,14 +358,13 @@ class PretrainSettings(Section):
                 f"train.batch_size ({train.batch_size}) must be a multiple of "
                 f"train.workers ({train.workers or 1}) times train.accumulation ({train.accumulation})"
             )
-        if (self.loss.hmi_weight or self.loss.aux_weight) and train.batch_size < 2 * train.accumulation:
-            raise ValueError("mutual information needs two photographs in each pass: raise train.batch_size")
-        if self.loss.blocks_weight and train.batch_size < 2 * train.accumulation:
-            raise ValueError("loss.blocks_weight compares the photographs of a pass: raise train.batch_size")
-        if self.loss.start_views_weight and train.batch_size < 2 * train.accumulation:
-            raise ValueError("loss.start_views_weight compares the photographs of a pass: raise train.batch_size")
-        if any(one.weight for one in self.loss.teachers.values()) and train.batch_size < 2 * train.accumulation:
-            raise ValueError("loss.teachers compares the photographs of a pass: raise train.batch_size")
+        loss = self.loss
+        teachers = [teacher.weight for teacher in loss.teachers.values()]
+        compares_photographs = any(
+            [loss.hmi_weight, loss.aux_weight, loss.blocks_weight, loss.start_views_weight, *teachers]
+        )
+        if compares_photographs and train.batch_size < 2 * train.accumulation:
+            raise ValueError("this loss needs two photographs in each pass, to compare them: raise train.batch_size")
         return self
 
     @property
