@@ -6,6 +6,7 @@ branch for an older format: it hands what it has read to a function here, and ge
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import re
@@ -19,7 +20,7 @@ import pyarrow.compute as pc
 import yaml
 
 from retlab.errors import UserError
-from retlab.io.storage import Location
+from retlab.io.storage import Location, PathLike
 
 if TYPE_CHECKING:
     from retlab.data.dataset import Dataset
@@ -31,7 +32,6 @@ Json = dict[str, Any]
 
 IDENTITY_VERSION = "identity_version"  # a key among a record's inputs, which neither release wrote
 UNRECORDED_INPUTS = ("weights", "scored")  # nor did they write these
-FORMER_DEFAULTS = {"network.steps": 1500, "network.lr": 4e-3, "views.network.steps": 1500, "views.network.lr": 4e-3}
 
 
 def comparable_inputs(record: Record, inputs: Json) -> Json:
@@ -43,7 +43,7 @@ def comparable_inputs(record: Record, inputs: Json) -> Json:
 
 def was_default(record: Record, name: str, value: Any) -> bool:
     """Whether a release recorded this input as its default, which is another today."""
-    return record.is_from_earlier_release and (name.removeprefix("settings."), value) in FORMER_DEFAULTS.items()
+    return record.is_from_earlier_release and (name.removeprefix("settings."), value) in _earlier("defaults").items()
 
 
 def unrefined(value: Any) -> Any:
@@ -159,12 +159,22 @@ def _developed_on(model: Location) -> pa.Table:
     return pa.table({"fingerprint": names, "signature": signatures})
 
 
-# Recipes
+# Recipes, search spaces and defaults, from migrations.yaml
 
 
 def earlier_recipes() -> list[Mapping[str, Json]]:
     """Each past meaning of the built-in recipes' names, for `load_recipe`."""
-    return list(yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes()))
+    return list(_earlier("recipes"))
+
+
+def earlier_space(space: PathLike) -> Json:
+    """The overrides with which a built-in search space is what it was. The user's own go on top."""
+    return dict(_earlier("spaces").get(str(space).removeprefix("tune_spaces/").removesuffix(".yaml"), {}))
+
+
+@functools.cache
+def _earlier(part: str) -> Any:
+    return yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())[part]
 
 
 # Results
