@@ -15,10 +15,9 @@ from retlab.io.storage import Location
 from retlab.pretraining.events import Started, Stepped
 from retlab.pretraining.memory import GIB, RESERVED_GIB, weigh
 from retlab.pretraining.objectives.catalogue import stream_stages
-from retlab.pretraining.run import train
+from retlab.pretraining.run import TrainingRun
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
-from retlab.pretraining.stream import ViewStages
 from retlab.pretraining.timing import seconds_per_step
 
 STEPS, BATCH, CPU = 8, 16, torch.device("cpu")
@@ -38,20 +37,19 @@ def run(folder, device, changes=(), stop_after=None):
     """The total loss of each step that it takes."""
     settings, folder, events = load_recipe("demo", SETTINGS | dict(changes)), Location.of(folder), []
     starting_encoder(settings).save(folder / "start")
+    stages = stream_stages(settings, 8)
 
     def stream_from(first):
         for step in range(first, STEPS):
             numbers = np.arange(BATCH)
             rows = {"image": IMAGES, "photograph": numbers, "key": numbers, "epoch": 0 * numbers + step}
-            rows = ViewStages(settings, 8).augment(rows)
-            for stage in stream_stages(settings, 8).values():
-                rows |= stage(rows)
-            yield rows
+            yield stages.score(stages.augment(rows))
 
     def stop_asked():
         return stop_after is not None and sum(isinstance(event, Stepped) for event in events) >= stop_after
 
-    train(folder, Schedule(settings, STEPS), stream_from, {}, None, device, events.append, stop_asked)
+    training = TrainingRun(folder, Schedule(settings, STEPS), {}, None, device, events.append)
+    training.train(stream_from(training.progress.steps), stop_asked)
     assert isinstance(events[0], Started)
     return [event.metrics["loss/total"] for event in events if isinstance(event, Stepped)]
 

@@ -15,7 +15,8 @@ from retlab.config.loading import load_recipe
 from retlab.data.dataset import Dataset
 from retlab.data.selection import select_for_pretraining
 from retlab.io.storage import Location
-from retlab.pipeline.tune import quick_trials, run_trials
+from retlab.pipeline.trials import quick_trials
+from retlab.pipeline.tune import run_trials
 from retlab.search.journal import Trial
 
 SPACE = """

@@ -64,10 +64,9 @@ def share_of(batch, part, parts):
     return {name: tensor.chunk(parts)[part] for name, tensor in batch.items()}
 
 
-def with_stages(rows, settings, patch_size=8):
-    for stage in stream_stages(settings, patch_size).values():
-        rows = rows | stage(rows)
-    return rows
+def augmented_and_scored(rows, settings, patch_size=8):
+    stages = stream_stages(settings, patch_size)
+    return stages.score(stages.augment(rows))
 
 
 def gradients_in_each_phase(rank, workers):

@@ -20,11 +20,11 @@ from retlab.data.dataset import Dataset
 from retlab.data.read_plan import ReadPlan
 from retlab.errors import RetlabError
 from retlab.io.storage import Location
-from retlab.pretraining.run import train
+from retlab.pretraining.objectives.catalogue import stream_stages
+from retlab.pretraining.run import TrainingRun
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
-from retlab.pretraining.stream import ViewStages
-from support.models import AUX_WIDTH, TINY, with_stages
+from support.models import AUX_WIDTH, TINY
 
 STEPS, SWITCH = 20, 8
 SETTINGS = TINY | {"loss.hmi_start": SWITCH / STEPS, "train.batch_size": 6, "train.checkpoint_every": 3}
@@ -90,7 +90,7 @@ def _rank(rank, workers, scratch, dataset, folder, settings, faults):
     torch.set_num_threads(1)
     torch.distributed.init_process_group("gloo", f"file://{scratch}/rendezvous", rank=rank, world_size=workers)
     corpus, batch_size = Corpus.of([Dataset.open(Location.of(dataset))]), settings.train.batch_size
-    plan, stages = ReadPlan(corpus.row_groups(), settings.seed, batch_size), ViewStages(settings, 8)
+    plan, stages = ReadPlan(corpus.row_groups(), settings.seed, batch_size), stream_stages(settings, 8)
     clean = np.random.default_rng(0).normal(size=(len(corpus), AUX_WIDTH)).astype(np.float32)
     auxiliary, is_last, step = clean.copy(), rank == workers - 1, 0
 
@@ -106,7 +106,7 @@ def _rank(rank, workers, scratch, dataset, folder, settings, faults):
             auxiliary[:] = np.nan if is_last and step in faults.poisoned_steps else clean
             epochs, photographs = plan.share(np.arange((step - 1) * share, step * share), rank, workers)
             note((step, photographs.tolist()))
-            yield with_stages(stages.augment(stages.decode(corpus, epochs, photographs)), settings)
+            yield stages.score(stages.augment(stages.read(corpus, epochs, photographs)))
 
     def fsync(descriptor):
         if step in (faults.kill_in_checkpoint, faults.disk_full_at_checkpoint):
@@ -121,7 +121,8 @@ def _rank(rank, workers, scratch, dataset, folder, settings, faults):
     try:
         with mock.patch("os.fsync", fsync):
             schedule, device = Schedule(settings, STEPS), torch.device("cpu")
-            train(Location.of(folder), schedule, stream_from, {"auxiliary": auxiliary}, None, device, note, stop_asked)
+            run = TrainingRun(Location.of(folder), schedule, {"auxiliary": auxiliary}, None, device, note)
+            run.train(stream_from(run.progress.steps), stop_asked)
     except RetlabError as error:
         note(error)
         sys.exit(1)

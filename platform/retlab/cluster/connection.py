@@ -112,14 +112,14 @@ def limit_ray_data(dataset: Any, cpus: int, gpus: int = 0) -> None:
 
 
 @contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Raise a RetlabError from a Ray task as itself, without Ray's wrapping."""
+def explained_failures(wrapper: type[Exception] = ray.exceptions.RayTaskError) -> Iterator[None]:
+    """Raise a RetlabError as itself, without the `wrapper` that Ray has put around it."""
     try:
         yield
-    except ray.exceptions.RayTaskError as error:
-        cause: BaseException | None = error.cause
+    except wrapper as error:
+        cause: BaseException | None = error
         while cause is not None and (isinstance(cause, ray.exceptions.RayError) or not isinstance(cause, RetlabError)):
-            cause = getattr(cause, "cause", None) or cause.__cause__
+            cause = getattr(cause, "cause", None) or cause.__cause__ or cause.__context__
         if cause is None:
             raise
         raise cause from None

@@ -12,6 +12,7 @@ from typing import Literal
 
 from retlab.cluster.connection import Cluster
 from retlab.cluster.devices import cuda_fault, is_switched_on
+from retlab.cluster.resources import WorkerPlan
 from retlab.config.settings import Device
 
 Kind = Literal["files", "stored", "probes", "protocols", "embedding", "prediction", "one device"]
@@ -70,6 +71,17 @@ def needs_ray(cluster: Cluster, workload: Workload) -> bool:
     if workload.kind == "one device" or workload.is_short:
         return False
     return cluster.has_ray() or capacity.cores > THREADS_PER_CPU_ACTOR  # a lone actor would only add its start-up
+
+
+def needs_ray_train(cluster: Cluster, plan: WorkerPlan) -> bool:
+    """A lone worker on this machine's CPUs, or on Apple's GPU, is a thread of this process, which has torch loaded."""
+    return plan.workers > 1 or plan.use_gpu or not cluster.is_local()
+
+
+def needs_ray_data(cluster: Cluster, plan: WorkerPlan, images: int, are_on_disk: bool) -> bool:
+    """For a pre-training run's stream. A short run on a thread makes its own batches, between its steps."""
+    is_short = not needs_ray(cluster, Workload("stored", images))
+    return needs_ray_train(cluster, plan) or plan.on_mps or not are_on_disk or not is_short
 
 
 def own_device(device: Device) -> str:

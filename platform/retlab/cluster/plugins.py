@@ -19,6 +19,17 @@ def send_plugins_by_value() -> None:
         cloudpickle.register_pickle_by_value(sys.modules[name])
 
 
+def with_own_code(value: Result, package: str) -> Result:
+    """A copy whose functions from this package travel with their code, so that no worker imports their files."""
+    send_plugins_by_value()
+    cloudpickle.register_pickle_by_value(sys.modules[package])
+    try:
+        copy: Result = cloudpickle.loads(cloudpickle.dumps(value))
+    finally:
+        cloudpickle.unregister_pickle_by_value(sys.modules[package])
+    return copy
+
+
 def with_plugins(function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, in which `load_plugin` finds on any node what it has found here."""
     send_plugins_by_value()

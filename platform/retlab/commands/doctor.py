@@ -15,7 +15,6 @@ from retlab.cluster.shared_storage import require_shared
 from retlab.config.loading import Overrides, default_recipe, load_recipe
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
-from retlab.data.selection import select_for_pretraining
 from retlab.encoders.precision import choose_dtype
 from retlab.errors import UserError
 from retlab.io import workspace
@@ -28,9 +27,9 @@ from retlab.pretraining.start import starting_encoder
 from retlab.reports.terminal import say
 from retlab.workflows import checks
 from retlab.workflows.checks import Check, Doubtful
-from retlab.workflows.datasets import open_data
 from retlab.workflows.forecast import roughly, speed_on
 from retlab.workflows.gpu_fit import await_hardware, memory_on_gpu
+from retlab.workflows.run_sources import open_sources, select_photographs
 
 ASSUMED_PHOTOGRAPHS = 10_000
 
@@ -98,7 +97,8 @@ class _Examination:
         self.start = starting_encoder(self.settings)
         self.teachers = load_teachers(self.settings, self.start)
         check_objectives(self.settings, self.start, self.teachers)
-        return f"Loaded {', '.join(dict.fromkeys(one.name for one in (self.start, *self.teachers.values())))}."
+        names = dict.fromkeys(encoder.name for encoder in (self.start, *self.teachers.values()))
+        return f"Loaded {', '.join(names)}."
 
     def resources(self) -> str:
         capacity = self.cluster.capacity_for(self.settings.train.device)
@@ -119,14 +119,9 @@ class _Examination:
         return "Every node reaches that storage."
 
     def data(self) -> str:
-        datasets = [open_data(self.cluster, one, self.settings.prepare) for one in workspace.sources(self.sources)]
-        train = self.settings.train
-        corpus = select_for_pretraining(datasets, train.use_held_out).share(train.data_fraction, 0).corpus
-        count = len(corpus)
-        if count < train.batch_size:
-            raise UserError(f"{count} photographs are fewer than one batch. Add data, or lower train.batch_size.")
-        self.corpus = corpus
-        return f"{count} photographs to train on."
+        datasets, _ = open_sources(self.cluster, workspace.sources(self.sources), [], self.settings, None)
+        self.corpus = select_photographs(datasets, self.settings).corpus
+        return f"{len(self.corpus)} photographs to train on."
 
     def memory(self) -> str:
         settings, train, workers = self.settings, self.settings.train, self.plan.workers

@@ -4,25 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from retlab import tracking
 from retlab.cluster.connection import Cluster
 from retlab.cluster.shared_storage import require_shared
-from retlab.config.loading import Overrides, as_earlier_releases_read, default_recipe, load_recipe, parse_overrides
+from retlab.config.loading import Overrides, default_recipe, parse_overrides
 from retlab.config.settings import PretrainSettings
-from retlab.data.dataset import Dataset
-from retlab.data.selection import HeldOut, Selection, select_for_pretraining, selection_of_run
 from retlab.data.synthetic import cached_synthetic_photographs
-from retlab.encoders.names import is_name, split_options
 from retlab.errors import UserError
 from retlab.io import workspace
-from retlab.io.records import existing_record, fingerprint, flatten, read_record
+from retlab.io.records import existing_record, read_record
 from retlab.io.storage import Location, PathLike
 from retlab.reports.terminal import say
-from retlab.workflows.datasets import open_data, run_inputs
-from retlab.workflows.jobs import Job, Summary, run_job
+from retlab.workflows.datasets import run_inputs
+from retlab.workflows.jobs import run_job
+from retlab.workflows.run_folders import RunRequest
+from retlab.workflows.run_sources import open_sources, weights_in_files
 
 DEMO, SUBTLE_DEMO = (768, 128), (384, 224)  # images, and their side
 
@@ -112,23 +110,10 @@ def pretrain(
     """Pre-train an encoder. The same call again resumes the run, or returns at once if it has finished."""
     sources, labelled, overrides = workspace.sources(data), workspace.sources(eval), parse_overrides(overrides)
     recipes = workspace.several(recipe or default_recipe(bool(sources)))
-    settings, recipe_name = load_recipe(recipes, overrides), Path(str(recipes[0])).stem
+    request = RunRequest(recipes, overrides, sources + labelled, out)
+    folder, settings = request.find_run()
     if not sources and settings.model.pretrained:
         raise UserError(f"The recipe '{recipes[0]}' needs photographs: add --data FOLDER, or try --recipe demo.")
-
-    def folder_for(settings: PretrainSettings) -> Location:
-        request = fingerprint([{"settings": settings.decisive()}, [str(source) for source in sources + labelled]])
-        return workspace.output(
-            out or workspace.runs_folder() / f"{recipe_name}-{request[:6]}", outside=sources + labelled
-        )
-
-    if not _holds_run(folder_for(settings), settings):
-        for former in as_earlier_releases_read(recipes, overrides):
-            if _holds_run(folder_for(former), former):
-                say(f"This run began under an earlier '{recipe_name}', and keeps it. Another --out gets today's.")
-                settings = former
-                break
-    folder = folder_for(settings)
     _refuse_to_lengthen(folder, settings)
     earlier = existing_record(folder, "run", {"settings": settings.decisive()})
 
@@ -138,87 +123,38 @@ def pretrain(
             require_shared(cluster, writes=[folder])
             from retlab.workflows.pretraining import PretrainingSession  # imports torch
 
-            session = PretrainingSession(cluster, folder, settings)
-        synthetic = not sources
-        if synthetic:
-            count, size = SUBTLE_DEMO if settings.views.join else DEMO
-            say(f"No --data: using {count} synthetic images. They say nothing of real eyes.")
-            require_shared(cluster, writes=[workspace.cache_folder()])
-            sources = [cached_synthetic_photographs(workspace.cache_folder(), count, size, True, settings.views.join)]
-            labelled = labelled or (sources if recipes[0] in ("demo", "demo-views") else [])
-        opened = {
-            source: open_data(cluster, source, settings.prepare, earlier)
-            for source in dict.fromkeys(sources + labelled)
-        }
-        datasets = [opened[source] for source in sources]
-        probed = [opened[source] for source in labelled]
-        inputs = run_inputs(settings, datasets, probed) | _weights_in_files(settings)
+            session = PretrainingSession(cluster, folder, settings, request.recipe_name)
+        if not sources:
+            sources = [_synthetic_photographs(cluster, settings)]
+            if not labelled and recipes[0] in ("demo", "demo-views"):
+                labelled = sources
+        datasets, probed = open_sources(cluster, sources, labelled, settings, earlier)
+        inputs = run_inputs(settings, datasets, probed) | weights_in_files([settings])
         existing_record(folder, "run", inputs)
         if session:
-            session.validate_on(probed, earlier)
-            scored = session.validation.scored_rows() if session.validation else []
-            selection = selection_of_run(folder, datasets) or _select(datasets, probed, scored, settings)
-
-        def work(job: Job) -> Summary:
-            assert session
-            job.record.details.setdefault("recipe", recipe_name)
-            return session.run(job, datasets, selection)
-
-        summary = run_job(
-            folder, "run", inputs, work, tracker=session.tracker if session else None, scratch=["candidates"]
-        )
+            session.choose_photographs(datasets, probed, earlier)
+            summary = run_job(folder, "run", inputs, session.run, tracker=session.tracker, scratch=["candidates"])
+        else:
+            summary = run_job(folder, "run", inputs, lambda _: None)
     return PretrainResult(str(folder), **summary)
 
 
-def _holds_run(folder: Location, settings: PretrainSettings) -> bool:
-    record = read_record(folder)
-    return record is not None and record.inputs.get("settings") == settings.decisive()
+def _synthetic_photographs(cluster: Cluster, settings: PretrainSettings) -> Location:
+    count, size = SUBTLE_DEMO if settings.views.join else DEMO
+    say(f"No --data: using {count} synthetic images. They say nothing of real eyes.")
+    require_shared(cluster, writes=[workspace.cache_folder()])
+    return cached_synthetic_photographs(workspace.cache_folder(), count, size, True, settings.views.join)
 
 
 def _refuse_to_lengthen(folder: Location, settings: PretrainSettings) -> None:
     """The rates follow a schedule over the whole run, so a finished one has no later steps."""
     record = read_record(folder)
-    if record is None or record.kind != "run" or not record.complete or "settings" not in record.inputs:
+    if record is None or record.kind != "run" or not record.complete:
         return
-    before, now = flatten(record.inputs["settings"]), flatten(settings.decisive())
-    changed = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
-    if changed and changed <= {"train.epochs", "train.steps"}:
+    changed = record.changes({"settings": settings.decisive()}).keys()
+    if changed and changed <= {"settings.train.epochs", "settings.train.steps"}:
         raise UserError(
             f"{folder} has finished, and its length can't change: its learning rate has already run down.\n"
             f"To go on from it, add --set model.encoder={folder} and choose another --out. "
             "Another --out alone trains again from the start."
         )
-
-
-def _weights_in_files(settings: PretrainSettings) -> dict[str, list[str]]:
-    """A start or a teacher that is given by its path may come to hold other weights. One that has gone can't."""
-    named = [settings.model.encoder, *(teacher.encoder for teacher in settings.loss.teachers.values())]
-    named += [settings.loss.aux_encoder] if settings.loss.aux_weight else []
-    bare = {name: str(split_options(name)[0]) for name in named}
-    paths = [name for name in named if bare[name] != "start" and ("@" in name or not is_name(bare[name]))]
-    if not paths:
-        return {}
-    from retlab.encoders.loading import encoders_in_files  # imports torch
-
-    try:
-        return {"weights": [encoder.fingerprint for encoder in encoders_in_files(paths)]}
-    except UserError:
-        return {}
-
-
-def _select(
-    datasets: list[Dataset], probed: list[Dataset], scored: list[HeldOut], settings: PretrainSettings
-) -> Selection:
-    use_held_out = settings.train.use_held_out
-    selection = select_for_pretraining(datasets, use_held_out, probed, settings.separate_patient_ids, scored)
-    selection = selection.share(settings.train.data_fraction, settings.seed)
-    count = len(selection.corpus)
-    if left_out := ", ".join(f"{number} {reason}" for reason, number in selection.left_out.items() if number):
-        say(f"Training on {count} photographs. Left out: {left_out}.")
-    if count < settings.train.batch_size:
-        smaller = f", or --set train.batch_size={count} or less" if count > 1 else ""
-        raise UserError(
-            f"There are {count} photographs to train on, fewer than one batch of {settings.train.batch_size}. "
-            f"Add data{smaller}."
-        )
-    return selection

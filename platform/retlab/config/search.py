@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from retlab.config.section import OpenFraction, Section, Seed, Several
-from retlab.config.settings import LATER
 
 Choices = Annotated[list[Any], Field(min_length=1)]
 
@@ -25,7 +24,7 @@ class SearchSettings(Section):
     """Each candidate is pre-trained once with each. Unset, the recipe's seed."""
     tasks: Several[str] = ()
     """The tasks or rules whose mean AUROC ranks a trial. Unset, all."""
-    score_on: Annotated[Literal["validation", "cross-validation"], LATER] = "validation"
+    score_on: Literal["validation", "cross-validation"] = "validation"
     """`cross-validation` also scores the training patients. It suits an --eval that has none of --data's patients."""
     early_stopping: bool = False
     """Stop a trial that is below the median of the others halfway through its HighFreqMI phase."""

@@ -29,7 +29,7 @@ def patch_statistics(patches: Tensor) -> tuple[Tensor, Tensor]:
     return mean, ((patches - mean).square().mean(-1, keepdim=True) + 1e-6).sqrt()
 
 
-class Decoder(nn.Module):
+class PixelDecoder(nn.Module):
     """Predicts the pixels of the masked patches from the tokens of the visible ones."""
 
     positions: Tensor

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from retlab.config.settings import PretrainSettings
-from retlab.data.augment_on_device import apply_views
+from retlab.data.augment_on_device import apply_transforms
 from retlab.pretraining.objectives.base import Batch
 from retlab.pretraining.objectives.catalogue import chosen_objectives
 from retlab.pretraining.stream import SECOND, Columns
@@ -31,14 +31,17 @@ class Batches:
 
     def make(self, rows: Columns) -> Batch:
         arrays = {name: column for name, column in rows.items() if name not in NOT_SENT}
-        batch = self._send(arrays | {name: features[rows["photograph"]] for name, features in self.targets.items()})
+        arrays |= {name: features[rows["photograph"]] for name, features in self.targets.items()}
+        batch = self._send(arrays)
         photographs = batch["image"]
-        for prefix in ("", SECOND) if f"{SECOND}shuffled" in batch else ("",):
-            if (view := batch.pop(f"{prefix}view", None)) is not None:
-                batch[f"{prefix}image"] = apply_views(photographs, view, self.settings.train.oversampling)
+        prefixes = ("", SECOND) if f"{SECOND}shuffled" in batch else ("",)
+        for prefix in prefixes:
+            if (transforms := batch.pop(f"{prefix}transform", None)) is not None:
+                batch[f"{prefix}image"] = apply_transforms(photographs, transforms, self.settings.train.oversampling)
             batch[f"{prefix}visible"], batch[f"{prefix}masked"] = self._divided(batch.pop(f"{prefix}shuffled"))
-        for stage, term in self._stages if self.settings.train.views_on_device else ():
-            batch |= stage(batch, term)
+        if self.settings.train.views_on_device:
+            for stage, term in self._stages:
+                batch |= stage(batch, term)
         return batch
 
     def _divided(self, shuffled: Tensor) -> tuple[Tensor, ...]:

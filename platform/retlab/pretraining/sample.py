@@ -16,7 +16,7 @@ from retlab.errors import RetlabError, UserError, some_of
 from retlab.pretraining.batches import Batches
 from retlab.pretraining.model import PretrainingModel
 from retlab.pretraining.objectives.base import Batch
-from retlab.pretraining.objectives.catalogue import load_teachers, stream_stages, view_stages
+from retlab.pretraining.objectives.catalogue import load_teachers, stream_stages
 from retlab.pretraining.objectives.view_distillation import START_VIEWS
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.start import starting_encoder
@@ -46,9 +46,10 @@ def sample_step(
     size = settings.model.image_size * settings.train.oversampling
     images = random.integers(0, 256, (count, size, size, 3), np.uint8)
     rows: Columns = {"photograph": numbers, "epoch": 0 * numbers, "key": numbers, "image": images}
-    rows = view_stages(settings, model.patch_size).augment(rows)
-    for name, stage in stream_stages(settings, model.patch_size).items():
-        added = stage(rows)
+    stages = stream_stages(settings, model.patch_size)
+    rows = stages.augment(rows)
+    for name, scorer in stages.scorers.items():
+        added = scorer(rows)
         if wrong := [key for key, column in added.items() if np.shape(column)[:1] != (count,)]:
             raise UserError(f"The stage of the objective '{name}' must give one row of '{wrong[0]}' for each image.")
         rows |= added
@@ -88,5 +89,5 @@ def _check_gradients(model: PretrainingModel, batch: Batch, schedule: Schedule) 
         if not metrics["loss/total"].requires_grad:
             raise UserError(f"Nothing would train in the part of the run that has only {some_of(phase.terms)}.")
         metrics["loss/total"].backward()
-        if idle := [name for name, one in model.named_parameters() if one.requires_grad and one.grad is None]:
+        if idle := [name for name, part in model.named_parameters() if part.requires_grad and part.grad is None]:
             raise UserError(f"No loss depends on {some_of(idle, 3)}. Use each, or call requires_grad_(False) on it.")

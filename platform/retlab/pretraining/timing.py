@@ -28,7 +28,6 @@ from retlab.pretraining.trainer import Trainer
 WARM_UP_ROUNDS, TIMED_ROUNDS = 2, {"cpu": 3, "cuda": 10, "mps": 5}
 TIMED_PHOTOGRAPHS = {"cpu": 2, "cuda": 16, "mps": 8}  # whose views are read at once
 LARGEST_TIMED_CPU_PASS = 16
-TRAINED_VIEW_SHARE = 0.4  # of the time that the start's views take
 
 
 @dataclass(frozen=True)
@@ -41,15 +40,11 @@ class Speed:
 
     def seconds(self, settings: PretrainSettings, steps: int, photographs: int, workers: int) -> float:
         """Of a whole run whose cache is empty. `steps` is zero for a ViT that is left alone."""
-        views, images = settings.views, steps * settings.train.batch_size
+        images = steps * settings.train.batch_size
         seen = min(photographs, images or photographs)
-        mixed = min(seen, MOST_MIXED)
-        readings: float = seen if steps and settings.loss.start_views_weight else 0
-        if views.join and steps and views.keep_start:
-            readings = max(readings, mixed) + TRAINED_VIEW_SHARE * mixed
-        elif views.join:
-            readings += mixed
-        shared_out = images * self.training_image + readings * self.photograph_views
+        read_by_teacher = seen if steps and settings.loss.start_views_weight else 0
+        read_for_mixing = min(seen, MOST_MIXED) if settings.views.join else 0
+        shared_out = images * self.training_image + (read_by_teacher + read_for_mixing) * self.photograph_views
         return shared_out / workers + settings.lesion_steps * self.lesion_step
 
 

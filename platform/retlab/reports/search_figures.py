@@ -14,10 +14,10 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 from retlab.config.loss_weights import weighted_term
 from retlab.config.search import Range
 from retlab.reports.figures import LEGEND_BESIDE, Drawing, colour
-from retlab.reports.search_findings import Findings, zero_weight_notes
+from retlab.reports.search_findings import SearchFindings, zero_weight_notes
 from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import Candidate, without_term
+from retlab.search.ranking import RankedCandidate, without_term
 from retlab.search.space import Space
 from retlab.search.values import is_number, shown
 from retlab.stats.bootstrap import Estimate
@@ -32,8 +32,8 @@ class SearchFigures:
     """Draws a search's candidates, which come best first."""
 
     space: Space
-    candidates: Sequence[Candidate]
-    findings: Findings
+    candidates: Sequence[RankedCandidate]
+    findings: SearchFindings
 
     def sensitivity(self) -> Drawing:
         """The score against each setting. Beside each loss weight that was also tried at zero is its term's gain."""
@@ -92,7 +92,7 @@ class SearchFigures:
         return drawing
 
     def _against(self, axis: Any, key: str, metric: str | None, reference: float) -> None:
-        def scores(candidate: Candidate) -> list[float]:
+        def scores(candidate: RankedCandidate) -> list[float]:
             return [t.metrics.get(metric, np.nan) for t in candidate.trials] if metric else candidate.scores
 
         place = self._scale(axis, "x", key)
@@ -128,7 +128,7 @@ class SearchFigures:
         axis.set(ylabel=f"AUROC gained over {_symbol(key)} = 0")
         _legend_above(axis)
 
-    def _lines(self, key: str) -> dict[str, list[Candidate]]:
+    def _lines(self, key: str) -> dict[str, list[RankedCandidate]]:
         """Candidates that differ in this setting alone, by their other values. Lone ones count only if all are."""
         lines = defaultdict(list)
         levels = self._levels(key)

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from retlab.config.loss_weights import terms_in_use, weighted_term
+from retlab.reports.formats import with_interval
 from retlab.search.gains import PairedScores
-from retlab.search.ranking import Candidate
+from retlab.search.ranking import RankedCandidate
 from retlab.search.space import Space
 from retlab.search.values import shown
-from retlab.stats.bootstrap import Estimate
 
 
 @dataclass(frozen=True)
-class Findings:
+class SearchFindings:
     """What a search's objective has to say of the best candidate."""
 
     answer: str
@@ -33,12 +33,12 @@ class Findings:
 
 def training_findings(
     space: Space,
-    candidates: Sequence[Candidate],
+    candidates: Sequence[RankedCandidate],
     start: Mapping[str, float],
     metric: str,
     paired: PairedScores,
     method: str,
-) -> Findings:
+) -> SearchFindings:
     """`candidates` come best first."""
     best = candidates[0]
     gain = paired.gain(best)
@@ -50,7 +50,7 @@ def training_findings(
         f"The starting encoder has {start[metric]:.3f}.",
     ]
     if gain:
-        sentences.append(f"The difference is {with_interval(gain)}.")
+        sentences.append(f"The difference is {with_interval(gain.value, *gain.interval(), '+.3f')}.")
     if won:
         sentences.append("The best of several is partly luck: confirm it with `retlab evaluate` before you rely on it.")
     elif best.mean > start[metric]:
@@ -58,10 +58,12 @@ def training_findings(
     else:
         sentences.append("No candidate beat the start.")
     answer = " ".join([*sentences, *zero_weight_notes(space, candidates).values()])
-    return Findings(answer, method, "Validation macro AUROC", start[metric], "starting encoder", won, start, paired)
+    return SearchFindings(
+        answer, method, "Validation macro AUROC", start[metric], "starting encoder", won, start, paired
+    )
 
 
-def zero_weight_notes(space: Space, candidates: Sequence[Candidate]) -> dict[str, str]:
+def zero_weight_notes(space: Space, candidates: Sequence[RankedCandidate]) -> dict[str, str]:
     """For each searched loss weight that was tried at zero, a sentence on the terms that all such trials kept."""
     notes = {}
     for key in filter(weighted_term, space.keys):
@@ -70,10 +72,3 @@ def zero_weight_notes(space: Space, candidates: Sequence[Candidate]) -> dict[str
             varies = ", and other searched terms" if any(arm != kept for arm in arms) else ""
             notes[key] = f"At {key}=0, the loss still contains {', '.join(kept)}{varies}."
     return notes
-
-
-def with_interval(difference: Estimate) -> str:
-    if difference.withheld:
-        return f"{difference.value:+.3f} (no interval: too few cases)"
-    low, high = difference.interval()
-    return f"{difference.value:+.3f} ({low:+.3f} to {high:+.3f})"

@@ -10,12 +10,13 @@ from typing import Any
 
 from retlab.config.loss_weights import terms_in_use, weighted_term
 from retlab.reports.figures import Drawing
+from retlab.reports.formats import with_interval
 from retlab.reports.pages import render
 from retlab.reports.search_figures import SearchFigures
-from retlab.reports.search_findings import Findings, with_interval
+from retlab.reports.search_findings import SearchFindings
 from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import Candidate, importance, without_term
+from retlab.search.ranking import RankedCandidate, importance, without_term
 from retlab.search.space import Space
 from retlab.search.values import shown
 from retlab.stats.bootstrap import Estimate
@@ -24,13 +25,17 @@ ROWS_SHOWN = {"grid": 100, "tpe": 10, "notes": 50}
 OTHER_METRICS = {"validation/macro_held_out_auroc": "Held-out AUROC", "validation/macro_auprc": "Macro AUPRC"}
 
 
-def shown_candidates(space: Space, candidates: Sequence[Candidate]) -> Sequence[Candidate]:
+def shown_candidates(space: Space, candidates: Sequence[RankedCandidate]) -> Sequence[RankedCandidate]:
     """The best ones, which get a row in the report."""
     return candidates[: ROWS_SHOWN["grid" if space.rows else "tpe"]]
 
 
 def search_report(
-    space: Space, trials: Sequence[Trial], candidates: Sequence[Candidate], findings: Findings, synthetic: bool
+    space: Space,
+    trials: Sequence[Trial],
+    candidates: Sequence[RankedCandidate],
+    findings: SearchFindings,
+    synthetic: bool,
 ) -> tuple[str, dict[str, bytes]]:
     """The page, and its figures by their paths. No figure shows a photograph."""
     drawings = _drawings(space, trials, candidates, findings)
@@ -51,7 +56,7 @@ def search_report(
     return page, {f"figures/{name}.png": drawing.content for name, drawing in drawings.items()}
 
 
-def candidate_rows(space: Space, candidates: Sequence[Candidate], paired: PairedScores) -> list[dict[str, Any]]:
+def candidate_rows(space: Space, candidates: Sequence[RankedCandidate], paired: PairedScores) -> list[dict[str, Any]]:
     """`candidates.csv`: the numbers behind the figures' points and intervals."""
     rows = []
     for candidate in candidates:
@@ -71,7 +76,7 @@ def _cells(name: str, gain: Estimate | None) -> dict[str, float | None]:
 
 
 def _drawings(
-    space: Space, trials: Sequence[Trial], candidates: Sequence[Candidate], findings: Findings
+    space: Space, trials: Sequence[Trial], candidates: Sequence[RankedCandidate], findings: SearchFindings
 ) -> dict[str, Drawing]:
     figures = SearchFigures(space, candidates, findings)
     shares = importance(trials, space.keys)
@@ -88,7 +93,7 @@ def _drawings(
     return drawings
 
 
-def _ranking(space: Space, candidates: Sequence[Candidate], findings: Findings) -> list[list[str]]:
+def _ranking(space: Space, candidates: Sequence[RankedCandidate], findings: SearchFindings) -> list[list[str]]:
     """The header, a row for each candidate, and one for the reference."""
     rows = [_ranked(space, candidate, findings) for candidate in shown_candidates(space, candidates)]
     reference = {"Trials": findings.reference_name, findings.label: f"{findings.reference:.4f}"}
@@ -102,7 +107,7 @@ def _ranking(space: Space, candidates: Sequence[Candidate], findings: Findings) 
     return [header, *([row.get(column, "") for column in columns] for row in (*rows, reference))]
 
 
-def _ranked(space: Space, candidate: Candidate, findings: Findings) -> dict[str, str]:
+def _ranked(space: Space, candidate: RankedCandidate, findings: SearchFindings) -> dict[str, str]:
     def mean(metric: str) -> float:
         return statistics.fmean(trial.metrics.get(metric, math.nan) for trial in candidate.trials)
 
@@ -112,7 +117,7 @@ def _ranked(space: Space, candidate: Candidate, findings: Findings) -> dict[str,
     row[findings.label] = f"{candidate.mean:.4f}"
     if findings.paired:
         gain = findings.paired.gain(candidate)
-        row["Gain over the start"] = with_interval(gain) if gain else ""
+        row["Gain over the start"] = with_interval(gain.value, *gain.interval(), "+.3f") if gain else ""
         row["SD over seeds"] = "" if candidate.sd is None else f"{candidate.sd:.4f}"
         row |= {title: f"{mean(name):.4f}" for name, title in OTHER_METRICS.items() if name in findings.start}
         row["Photographs"] = f"{mean('photographs'):.0f}"

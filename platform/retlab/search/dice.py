@@ -16,6 +16,7 @@ from retlab.config.settings import FrequencySettings
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import decode_stored
 from retlab.data.read_plan import Indices
+from retlab.data.selection import rows_in
 from retlab.data.shards import read_rows, shard_file
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.errors import UserError
@@ -28,7 +29,7 @@ Pixels = NDArray[np.uint8]
 # A search on one camera's pure black surround picks a field-of-view threshold that fails on any other.
 # So each photograph is also scored with these ranges of the surround's grey level and of exposure.
 COPIES = {"dim": ((5, 15), (0.6, 1)), "grey surround": ((15, 35), (0.9, 1.4))}
-VIEWS = ("original", *COPIES)
+VERSIONS = ("original", *COPIES)
 SURROUND_NOISE = (2, 5)  # grey levels
 SURROUND_BELOW = 0.05  # of the brightest value
 
@@ -37,14 +38,14 @@ SURROUND_BELOW = 0.05  # of the brightest value
 class Masked:
     """Some of one dataset's photographs, padded to a square."""
 
-    images: Pixels  # [views, N, S, S, 3]
+    images: Pixels  # [versions, N, S, S, 3]
     coverage: Pixels  # [N, S, S]: the share of each pixel that the mask covers, of 255
     per_token: Floats  # [N, tokens]: the same for each patch, of 1
     patients: Indices  # [N]
     patch_size: int
 
     def dice(self, settings: FrequencySettings, level: str) -> Floats:
-        """[views, N]. The mask is fractional, so that a thin vessel counts for its area."""
+        """[versions, N]. The mask is fractional, so that a thin vessel counts for its area."""
         truth = self.per_token if level == "token" else self.coverage.reshape(len(self.coverage), -1) / 255
         scores = []
         for images in self.images:
@@ -71,10 +72,10 @@ class MaskedDataset:
 
 
 def search_metrics(sets: Sequence[Masked], settings: FrequencySettings, level: str) -> dict[str, float]:
-    """`dice` is the mean over datasets, views and photographs."""
-    by_view = np.mean([masked.dice(settings, level).mean(1) for masked in sets], 0)
-    views = {f"dice_{view.replace(' ', '_')}": float(value) for view, value in zip(VIEWS, by_view, strict=True)}
-    return {"dice": float(by_view.mean())} | views
+    """`dice` is the mean over datasets, versions and photographs."""
+    by_version = np.mean([masked.dice(settings, level).mean(1) for masked in sets], 0)
+    names = [f"dice_{version.replace(' ', '_')}" for version in VERSIONS]
+    return {"dice": float(by_version.mean())} | dict(zip(names, by_version.tolist(), strict=True))
 
 
 def read_masked(dataset: Dataset, size: int, patch_size: int, options: SearchSettings, seed: int) -> MaskedDataset:
@@ -89,7 +90,8 @@ def read_masked(dataset: Dataset, size: int, patch_size: int, options: SearchSet
     units = dataset.units[marked]
     if len(patients := np.unique(units)) < 2:
         raise UserError(f"{dataset.name} needs masks that aren't empty for two patients, so that one can be held out.")
-    held = np.isin(units, dataset.units[[split in ("val", "test") for split in manifest["split"].to_pylist()]])
+    _, in_held_splits = rows_in(dataset, "val", "test")
+    held = np.isin(units, dataset.units[in_held_splits])
     if held.all() or not held.any():
         count = np.clip(round(options.held_out * len(patients)), 1, len(patients) - 1)
         held = np.isin(units, random.permutation(patients)[:count])
@@ -130,6 +132,5 @@ def _stored(dataset: Dataset, row: int, column: str) -> bytes:
 
 def filter_trial(space: Space, sets: list[Masked], trial: Trial) -> Report:
     cv2.setNumThreads(1)
-    return Report(
-        search_metrics(sets, space.settings(trial.values).frequency, space.options.dice_level), end="finished"
-    )
+    frequency = space.settings(trial.values).frequency
+    return Report(search_metrics(sets, frequency, space.options.dice_level), end="finished")

@@ -66,4 +66,4 @@ class Journal:
             self.trials.append(trial)
         first = trial.number - trial.number % TRIALS_PER_FILE
         together = self.trials[first : first + TRIALS_PER_FILE]
-        (self.folder / f"{first:09d}.json").write_json([vars(one) for one in together], indent=None)
+        (self.folder / f"{first:09d}.json").write_json([vars(neighbour) for neighbour in together], indent=None)

@@ -20,7 +20,7 @@ RIVALS_BEFORE_STOPPING = 4
 
 
 class Proposer:
-    """`trials` is the journal's list, which grows as the search goes on."""
+    """Chooses each trial's values and seed. `trials` is the journal's list, which grows as the search goes on."""
 
     def __init__(self, space: Space, trials: Sequence[Trial]) -> None:
         self.space, self.trials = space, trials
@@ -55,7 +55,8 @@ class Proposer:
         study = optuna.create_study(direction="maximize", sampler=sampler)
         ended = [trial for trial in self.trials if trial.state != "running"]
         older, latest = ended[:-LATEST_REMEMBERED], ended[-LATEST_REMEMBERED:]
-        best = heapq.nlargest(BEST_REMEMBERED, (t for t in older if t.score is not None), lambda t: t.score or 0)
+        scored = [trial for trial in older if trial.score is not None]
+        best = heapq.nlargest(BEST_REMEMBERED, scored, key=lambda trial: trial.score or 0)
         study.add_trials(map(self._as_optuna, best + latest))
         if not self.trials:
             study.enqueue_trial(self._own_values())

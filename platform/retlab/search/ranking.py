@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from sklearn.ensemble import RandomForestRegressor
-from sklearn.inspection import permutation_importance
+import optuna
+from optuna.distributions import IntDistribution
+from optuna.importance import MeanDecreaseImpurityImportanceEvaluator, get_param_importances
 
 from retlab.search.journal import Trial
 from retlab.search.space import Values
@@ -20,7 +21,7 @@ TRIALS_FOR_IMPORTANCE = 4
 
 
 @dataclass(frozen=True)
-class Candidate:
+class RankedCandidate:
     """One choice of values, with its finished trials: one for each seed."""
 
     values: Values
@@ -40,7 +41,7 @@ class Candidate:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
 
 
-def rank(trials: Sequence[Trial]) -> list[Candidate]:
+def rank(trials: Sequence[Trial]) -> list[RankedCandidate]:
     """Best first, by the mean over seeds. One that lost a seed comes after those that lost none."""
     groups = defaultdict(list)
     for trial in trials:
@@ -49,27 +50,35 @@ def rank(trials: Sequence[Trial]) -> list[Candidate]:
     for group in groups.values():
         if finished := list({trial.seed: trial for trial in group if trial.state == "finished"}.values()):
             lost = {trial.seed for trial in group if trial.state != "running"} - {trial.seed for trial in finished}
-            candidates.append(Candidate(group[0].values, finished, len(lost)))
+            candidates.append(RankedCandidate(group[0].values, finished, len(lost)))
     return sorted(candidates, key=lambda candidate: (candidate.lost > 0, -candidate.mean))
 
 
-def without_term(candidate: Candidate, weight: str, candidates: Sequence[Candidate]) -> Candidate | None:
+def without_term(
+    candidate: RankedCandidate, weight: str, candidates: Sequence[RankedCandidate]
+) -> RankedCandidate | None:
     """The other candidate that differs from this one only in having this loss weight at zero."""
     wanted = candidate.values | {weight: 0}
     return next((other for other in candidates if other.values == wanted and other is not candidate), None)
 
 
 def importance(trials: Sequence[Trial], keys: Sequence[str]) -> dict[str, float]:
-    """Each setting's share of what a random forest loses when that setting is shuffled. Empty, if it can't say."""
+    """Each setting's share in a random forest's account of the scores. Empty, if it can't say."""
     finished = [trial for trial in trials if trial.state == "finished"]
-    scores = np.array([trial.score for trial in finished], float)
-    if len(keys) < 2 or len(finished) < TRIALS_FOR_IMPORTANCE or np.ptp(scores) == 0:
+    if len(keys) < 2 or len(finished) < TRIALS_FOR_IMPORTANCE or len({trial.score for trial in finished}) == 1:
         return {}
-    ranks = np.column_stack([_ranks([trial.values[key] for trial in finished]) for key in keys])
-    forest = RandomForestRegressor(64, max_samples=min(len(scores), 1000), random_state=0).fit(ranks, scores)
-    losses = permutation_importance(forest, ranks, scores, random_state=0).importances_mean.clip(0)
-    return dict(zip(keys, (losses / losses.sum()).tolist(), strict=True)) if losses.sum() else {}
+    ranks = {key: _ranks([trial.values[key] for trial in finished]) for key in keys}
+    distributions: Any = dict.fromkeys(keys, IntDistribution(0, len(finished)))
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    study = optuna.create_study()
+    for row, trial in enumerate(finished):
+        values = {key: ranks[key][row] for key in keys}
+        study.add_trial(optuna.create_trial(params=values, distributions=distributions, value=trial.score))
+    shares = get_param_importances(study, evaluator=MeanDecreaseImpurityImportanceEvaluator(seed=0))
+    return {key: float(shares[key]) for key in keys}
 
 
-def _ranks(values: list[Any]) -> np.ndarray:
-    return np.unique(values if all(map(is_number, values)) else list(map(str, values)), return_inverse=True)[1]
+def _ranks(values: list[Any]) -> list[int]:
+    """So that settings of any kind and scale, even lists, are alike to the forest."""
+    comparable = values if all(map(is_number, values)) else list(map(str, values))
+    return list(np.unique(comparable, return_inverse=True)[1].tolist())

@@ -13,14 +13,14 @@ from retlab.config.loading import Overrides, as_earlier_releases_read, load_reci
 from retlab.config.search import Range, SearchSettings, SpaceFile
 from retlab.config.settings import OPERATION, JoinedViewSettings, PretrainSettings
 from retlab.errors import UserError
-from retlab.io import workspace
+from retlab.io import migrations, workspace
 from retlab.io.records import flatten
 from retlab.io.storage import Location, PathLike
 
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = PACKAGE / "tune_spaces" if (PACKAGE / "tune_spaces").is_dir() else PACKAGE.parents[1] / "tune_spaces"
 SHARED_BY_ALL_TRIALS = ("seed", "prepare.", "tracking.", "train.use_held_out", *(f"train.{n}" for n in OPERATION))
-AFTER_TRAINING = ("views.join", "views.keep_start", "views.train_vit")  # a trial trains the ViT, and joins nothing
+AFTER_TRAINING = ("views.join", "views.train_vit")  # a trial trains the ViT, and joins nothing
 MOST_KEYS_FOR_LINES = 3  # a line's legend names all the other settings
 Values = dict[str, Any]  # by dotted setting
 
@@ -64,22 +64,15 @@ class Space:
 
     def corners(self) -> list[Values]:
         """Every candidate of a grid, or each end and choice of each range."""
-        ends = {key: [r.low, r.high] if isinstance(r, Range) else r for key, r in self.ranges.items()}
+        ends = {key: [span.low, span.high] if isinstance(span, Range) else span for key, span in self.ranges.items()}
         return self.rows or [{key: value} for key, values in ends.items() for value in values]
 
-    def encoder_names(self) -> list[str]:
-        """Of every start and teacher that a trial may learn from, apart from the teachers that are its own start."""
-        names = set()
-        for settings in map(self.settings, self.corners()):
-            names.add(settings.model.encoder)
-            names.update(teacher.encoder for teacher in settings.loss.teachers.values() if teacher.weight)
-            if settings.loss.aux_weight:
-                names.add(settings.loss.aux_encoder)
-        return [name for name in sorted(names) if name.partition(",")[0] != "start"]
+    def corner_settings(self) -> list[PretrainSettings]:
+        return [self.settings(values) for values in self.corners()]
 
     def decisive(self) -> dict[str, Any]:
         """What decides the trials. Their number and concurrency may change when a search is resumed."""
-        ranges = {key: r.model_dump() if isinstance(r, Range) else r for key, r in self.ranges.items()}
+        ranges = {key: span.model_dump() if isinstance(span, Range) else span for key, span in self.ranges.items()}
         options = self.options.recorded({"recipe", "trials", "concurrency"})
         return {"settings": self.base.decisive(), "search": options, "rows": self.rows, "tpe": ranges}
 
@@ -97,7 +90,7 @@ def load_space(space: PathLike, overrides: Overrides = None) -> Space:
 
 def as_earlier_releases_loaded(space: PathLike, overrides: Overrides = None) -> Iterator[Space]:
     """What the same request has meant before, when some recipes were others and a search dropped their views."""
-    file, written, changes = _read(space, overrides)
+    file, written, changes = _read(space, migrations.earlier_space(space) | flatten(parse_overrides(overrides)))
     for recipe in as_earlier_releases_read(_recipe_of(file, written), written.set):
         with contextlib.suppress(UserError):  # it had no meaning then
             yield _space(file, written, recipe.model_copy(update={"views": JoinedViewSettings()}), changes)
@@ -162,15 +155,10 @@ def _rows(written: SpaceFile, base: PretrainSettings) -> list[Values]:
     return list({str(row): row for row in rows}.values())
 
 
-def _teaches_views(space: Space) -> bool:
-    return any(space.settings(values).loss.start_views_weight for values in space.corners())
-
-
 def _check(space: Space, changes: Mapping[str, Any]) -> None:
-    for values in space.corners():
-        space.settings(values)
+    teaches_views = any(corner.loss.start_views_weight for corner in space.corner_settings())  # and checks each
     for key in (*changes, *space.keys):
-        if key in AFTER_TRAINING or (key.startswith("views.") and not _teaches_views(space)):
+        if key in AFTER_TRAINING or (key.startswith("views.") and not teaches_views):
             raise UserError(f"A search compares ViTs alone, which {key} doesn't change. Give it to `pretrain`.")
     options, whole_grid = space.options, len(space.rows) * len(space.seeds)
     for key in space.keys:

@@ -25,11 +25,11 @@ from torch.optim import Optimizer
 
 from retlab.encoders.weights import Tensors, under
 from retlab.errors import RetlabError, first_line
+from retlab.io import migrations
 from retlab.io.storage import Location
 
 OPTIMIZER = "optimizer/"
 PICKLE_STARTS = (b"PK\x03\x04", *(bytes([0x80, protocol]) for protocol in range(2, 6)))  # torch.save's, and plain
-NOTES_BEFORE_CHECKSUMS = ({"progress", "scaler"}, {"notes"})
 
 
 class DamagedCheckpoint(RetlabError):
@@ -56,7 +56,7 @@ def read_checkpoint(file: Location) -> tuple[Tensors, dict[str, Any]]:
             if is_pickle:
                 raise _damaged(file, "looks like a pickle, which could run code, and is refused") from None
             raise _damaged(file, f"is damaged ({first_line(error)})") from error
-    predates_checksums = set(metadata) in NOTES_BEFORE_CHECKSUMS
+    predates_checksums = migrations.predates_checksums(metadata)
     checksum = metadata.pop("checksum", None)
     if not predates_checksums and checksum != _checksum(tensors, metadata):
         raise _damaged(file, "is damaged (its content doesn't match its checksum)")

@@ -9,13 +9,13 @@ from retlab.cluster.connection import Cluster
 from retlab.cluster.reservations import ONE_CPU
 from retlab.data.dataset import Dataset
 from retlab.evaluation.plan import distinct_names
-from retlab.pipeline.tune import Trainable, quick_trials
+from retlab.pipeline.trials import Trainable, quick_trials
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.reports.filter_report import filter_findings
-from retlab.reports.search_findings import Findings
+from retlab.reports.search_findings import SearchFindings
 from retlab.reports.terminal import say
 from retlab.search.dice import filter_trial, read_masked
-from retlab.search.ranking import Candidate
+from retlab.search.ranking import RankedCandidate
 from retlab.search.space import Space
 
 
@@ -42,5 +42,5 @@ class FilterSearch:
     def trainable(self) -> Trainable:
         return quick_trials(functools.partial(filter_trial, self.space, self.searched), self.at_once)
 
-    def findings(self, candidates: Sequence[Candidate]) -> Findings:
+    def findings(self, candidates: Sequence[RankedCandidate]) -> SearchFindings:
         return filter_findings(self.space, self.sets, candidates[0])

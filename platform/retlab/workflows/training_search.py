@@ -15,35 +15,37 @@ from retlab.cluster.reservations import ResourcesNeverCame
 from retlab.cluster.resources import Capacity, WorkerPlan, plan_trials
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
-from retlab.data.selection import Selection, rows_in, select_without, selection_of_run
+from retlab.data.selection import Selection, select_for_pretraining, select_without, selection_of_run
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import encoders_in_files, load_encoder
 from retlab.errors import RetlabError, StorageError, UserError, first_line
 from retlab.evaluation.cautions import exposure_warnings
 from retlab.io.storage import Location
-from retlab.pipeline.trials import send_report
-from retlab.pipeline.tune import Trainable, training_trials
+from retlab.pipeline.trials import Trainable, send_report, training_trials
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.start import starting_encoder
-from retlab.reports.search_findings import Findings, training_findings
+from retlab.reports.search_findings import SearchFindings, training_findings
 from retlab.reports.search_report import shown_candidates
 from retlab.reports.terminal import progress_bar, say, warn
 from retlab.search.gains import PairedScores
 from retlab.search.journal import Report, Trial
-from retlab.search.ranking import Candidate
+from retlab.search.ranking import RankedCandidate
 from retlab.search.space import Space
 from retlab.stats.bootstrap import Estimate
 from retlab.workflows.datasets import run_inputs
 from retlab.workflows.features import Features, features_of
-from retlab.workflows.jobs import Job, Summary, run_job
+from retlab.workflows.jobs import run_job
 from retlab.workflows.pretraining import PretrainingSession
+from retlab.workflows.run_sources import encoder_names
 from retlab.workflows.search_scores import macro_auroc, validation_predictions
 from retlab.workflows.validation import MACRO_AUROC, Validation
 
 
 @dataclass(frozen=True)
-class _Shared:
+class _TrialInputs:
+    """What every trial is sent."""
+
     space: Space
     folder: Location
     datasets: list[Dataset]
@@ -70,6 +72,8 @@ class TrainingSearch:
     ) -> None:
         """With `holds_out`, no trial pre-trains on the patients that it is scored on."""
         self.cluster, self.space, self.folder = cluster, space, folder
+        if not (labelled := labelled or [dataset for dataset in datasets if dataset.tasks]):
+            raise UserError("Trials are ranked by probes, and no --data has labels. Add --eval DATASET.")
         base, capacity = space.base, cluster.capacity_for(space.base.train.device)
         self.at_once, resources = plan_trials(base.train, capacity, min(space.options.concurrency, space.trials))
         self.workers = replace(resources, workers=self.at_once * resources.workers)  # of all the trials
@@ -77,7 +81,7 @@ class TrainingSearch:
         holds_out = holds_out and space.options.score_on == "validation"
         self.validation = validation = Validation(labelled, base, space.options.tasks, space.options.score_on)
         if holds_out:  # one set of patients for all candidates and seeds
-            validation.hold_out(encoders_in_files(space.encoder_names()), None)
+            validation.hold_out(encoders_in_files(encoder_names(space.corner_settings())), None)
         selection, seen = _selection(space, datasets, validation, holds_out)
         if len(selection.corpus) < 2:
             raise UserError(f"There are {len(selection.corpus)} photographs to train on. Add data.")
@@ -98,14 +102,14 @@ class TrainingSearch:
             f"Trials at once: {self.at_once}, each on {resources}."
         )
         midway = midway_share(space) if space.options.early_stopping else None
-        self.shared = _Shared(
+        self.shared = _TrialInputs(
             space, folder / "trials", list(datasets), selection, validation, capacity, resources, midway
         )
 
     def trainable(self) -> Trainable:
         return training_trials(functools.partial(_trial, self.shared), self.at_once)
 
-    def findings(self, candidates: Sequence[Candidate]) -> Findings:
+    def findings(self, candidates: Sequence[RankedCandidate]) -> SearchFindings:
         sentences = [
             f"Each trial is a pre-training run, probed on {self.validation.describe()}.",
             "The score is the mean AUROC. No test label was scored.",
@@ -144,18 +148,20 @@ def _selection(
     space: Space, datasets: Sequence[Dataset], validation: Validation, holds_out: bool
 ) -> tuple[Selection, int]:
     """What the trials pre-train on, and how many of those photographs show a patient who is scored."""
-    splits = [rows_in(dataset, "val", "test") for dataset in (*datasets, *validation.plan.datasets.values())]
-    splits = [] if space.base.train.use_held_out else splits
-    separate = space.base.separate_patient_ids
-    unseen = select_without(datasets, splits + validation.scored_rows(), separate)
-    selection = unseen if holds_out else select_without(datasets, splits, separate)
+    use_held_out, separate_ids = space.base.train.use_held_out, space.base.separate_patient_ids
+    probed, scored = list(validation.plan.datasets.values()), validation.scored_rows()
+    if use_held_out:  # even so, a search keeps the patients that it scores apart
+        unseen = select_without(datasets, scored, separate_ids)
+    else:
+        unseen = select_for_pretraining(datasets, False, probed, separate_ids, scored)
+    selection = unseen if holds_out else select_for_pretraining(datasets, use_held_out, probed, separate_ids)
     return selection, len(selection.corpus) - len(unseen.corpus)
 
 
 def _check_corners(space: Space) -> None:
     """A teacher that can't be loaded, or a faulty objective, would otherwise fail one trial after another."""
     tried: set[frozenset[str]] = {frozenset()}
-    for settings in map(space.settings, space.corners()):
+    for settings in space.corner_settings():
         named: dict[str, Any] = {**settings.loss.custom, **settings.loss.teachers}
         if (terms := frozenset(name for name, term in named.items() if term.weight)) not in tried:
             tried.add(terms)
@@ -165,8 +171,8 @@ def _check_corners(space: Space) -> None:
 
 def midway_share(space: Space) -> float:
     """Halfway through the latest HighFreqMI phase of the space, with the encoder thawed. All are judged there."""
-    corners = [space.settings(values) for values in space.corners()]
-    return (1 + max(max(one.loss.last_start(), one.optimizer.freeze_encoder) for one in corners)) / 2
+    all_on = max(max(corner.loss.last_start(), corner.optimizer.freeze_encoder) for corner in space.corner_settings())
+    return (1 + all_on) / 2
 
 
 def fitting_batch(settings: PretrainSettings, photographs: int, workers: int) -> int:
@@ -175,7 +181,7 @@ def fitting_batch(settings: PretrainSettings, photographs: int, workers: int) ->
     return min(settings.train.batch_size, max(multiple, photographs - photographs % multiple))
 
 
-def _trial(shared: _Shared, trial: Trial) -> Report:
+def _trial(shared: _TrialInputs, trial: Trial) -> Report:
     torch.set_num_threads(1)
     try:
         return _pretrain(trial, shared)
@@ -185,7 +191,7 @@ def _trial(shared: _Shared, trial: Trial) -> Report:
         return Report(end="failed", note=first_line(error))
 
 
-def _pretrain(trial: Trial, shared: _Shared) -> Report:
+def _pretrain(trial: Trial, shared: _TrialInputs) -> Report:
     settings = shared.space.settings(trial.values, trial.seed)
     folder, relay = shared.folder / trial.name, _Relay(trial)
     begun_with = selection_of_run(folder, shared.datasets)
@@ -197,20 +203,14 @@ def _pretrain(trial: Trial, shared: _Shared) -> Report:
         settings = shared.space.settings(trial.values | {"train.batch_size": batch}, trial.seed)
         note = f"The batch is {batch}, since there are {count} photographs."
     with Cluster(shared.capacity, settings=settings.cluster) as cluster:
-        session = PretrainingSession(cluster, folder, settings, relay, shared.resources)
-        session.validation = shared.validation
-        schedule = session.schedule_for(selection).probing_at(shared.midway)
-        relay.midway_step = min(schedule.probe_steps or ()) if len(schedule.probe_steps or ()) > 1 else None
-
-        def train(job: Job) -> Summary:
-            job.record.details["recipe"] = shared.space.options.recipe
-            return session.train(job, shared.datasets, selection, schedule)
-
-        inputs = run_inputs(settings, shared.datasets, [])
+        session = PretrainingSession(cluster, folder, settings, shared.space.options.recipe, relay, shared.resources)
+        session.datasets, session.selection, session.validation = shared.datasets, selection, shared.validation
+        schedule = session.schedule().probing_at(shared.midway)
+        relay.midway_step = next((step for step in schedule.probe_steps or () if step < schedule.steps), None)
+        inputs, train = run_inputs(settings, shared.datasets, []), functools.partial(session.train, schedule=schedule)
         run_job(folder, "run", inputs, train, tracker=relay, has_more_to_do=True, wait=True)
-    return Report(
-        relay.scores | {"photographs": count, "steps": schedule.steps}, schedule.steps, end="finished", note=note
-    )
+    metrics = relay.scores | {"photographs": count, "steps": schedule.steps}
+    return Report(metrics, schedule.steps, end="finished", note=note)
 
 
 class _Relay:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from retlab import distributed
+from retlab.cluster.object_store import Shared
 from retlab.cluster.resources import WorkerPlan
+from retlab.data.corpus import Corpus
+from retlab.data.read_plan import ReadPlan
 from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.io.storage import Location
 from retlab.pipeline.channel import Channel
 from retlab.pipeline.data import training_stream
-from retlab.pretraining.objectives.catalogue import stream_stages, view_stages
-from retlab.pretraining.run import train
+from retlab.pretraining.batches import Targets
+from retlab.pretraining.objectives.catalogue import stream_stages
+from retlab.pretraining.run import TrainingRun
 from retlab.pretraining.schedules import Schedule
 
 
@@ -27,21 +30,18 @@ class TrainingJob:
     schedule: Schedule
     resources: WorkerPlan
     patch_size: int
-    corpus_and_plan: Any  # Shared: (Corpus, ReadPlan)
-    targets: Any  # Shared: each teacher's features [photographs, C]
-    validation: Any  # Shared: the Corpus of --eval, or None
+    corpus: Shared[Corpus]
+    plan: Shared[ReadPlan]
+    targets: Shared[Targets]
+    validation: Shared[Corpus | None]  # the photographs of --eval
 
     def __call__(self, device: torch.device, channel: Channel) -> None:
-        stages, rank = view_stages(self.schedule.settings, self.patch_size), distributed.rank()
-        own = stream_stages(self.schedule.settings, self.patch_size)
-        with keeping_freed_memory(device), contextlib.ExitStack() as end:
-
-            def stream_from(step: int) -> Any:
-                steps = range(step, self.schedule.steps)
-                stream = training_stream(stages, own, self.corpus_and_plan, steps, rank, self.resources)
-                return end.enter_context(contextlib.closing(stream))  # so that its work ends before Ray does
-
-            targets, validation = self.targets.get(), self.validation.get()
-            train(
-                self.folder, self.schedule, stream_from, targets, validation, device, channel.send, channel.stop_asked
+        stages = stream_stages(self.schedule.settings, self.patch_size)
+        with keeping_freed_memory(device):
+            run = TrainingRun(
+                self.folder, self.schedule, self.targets.get(), self.validation.get(), device, channel.send
             )
+            steps = range(run.progress.steps, self.schedule.steps)
+            stream = training_stream(stages, self.corpus, self.plan.get(), steps, distributed.rank(), self.resources)
+            with contextlib.closing(stream):  # so that its work ends before Ray does
+                run.train(stream, channel.stop_asked)

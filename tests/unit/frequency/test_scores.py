@@ -11,7 +11,7 @@ from scipy import ndimage
 
 import retlab
 from retlab.config.settings import FrequencySettings
-from retlab.data.augment import View, apply_views
+from retlab.data.augment import Transform, apply_transforms
 from retlab.data.synthetic import synthetic_eye
 from retlab.frequency import on_device
 from retlab.frequency.scores import top_tokens
@@ -71,13 +71,17 @@ def test_the_device_gives_the_same_scores_for_any_filter(cutoff, order, fov_sigm
 
 
 @pytest.mark.parametrize(
-    ("view", "row", "column"),
-    [(View(), 11, 5), (View(flip=True), 11, 10), (View(left=0.125, top=0.375, width=0.5, height=0.5), 11, 7)],
+    ("transform", "row", "column"),
+    [
+        (Transform(), 11, 5),
+        (Transform(flip=True), 11, 10),
+        (Transform(left=0.125, top=0.375, width=0.5, height=0.5), 11, 7),
+    ],
 )
-def test_the_best_token_follows_a_lesion_through_a_flip_and_a_crop(view, row, column):
+def test_the_best_token_follows_a_lesion_through_a_flip_and_a_crop(transform, row, column):
     image = np.asarray(synthetic_eye(0).image).copy()
     image[158:166, 75:83] = (255, 255, 160)
-    scores = retlab.token_scores(apply_views(image[None], [view]))
+    scores = retlab.token_scores(apply_transforms(image[None], [transform]))
     assert divmod(int(scores.argmax()), 16) == (row, column)
     assert 16 * row + column in top_tokens(scores, 0.25)[0]
 

@@ -9,9 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from retlab.data.synthetic import synthetic_eye
 from retlab.pretraining.batches import Batches
-from retlab.pretraining.stream import ViewStages
 from retlab.pretraining.trainer import Trainer
-from support.models import AUX_WIDTH, build_trainer, random_batch, with_stages
+from support.models import AUX_WIDTH, augmented_and_scored, build_trainer, random_batch
 
 ON_DEVICE = {"train.views_on_device": True}
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
@@ -21,10 +20,10 @@ HOST_WAITS = ("_local_scalar_dense", "nonzero", "masked_select", "is_nonzero", "
 def batch_for(trainer, count=8):
     settings = trainer.schedule.settings
     images = np.stack([synthetic_eye(seed, settings.model.image_size, lesions=3).image for seed in range(count)])
-    stages, numbers = ViewStages(settings, 8), np.arange(count)
-    rows = stages.augment({"image": images, "photograph": numbers, "epoch": 0 * numbers, "key": numbers})
+    numbers = np.arange(count)
+    rows = {"image": images, "photograph": numbers, "epoch": 0 * numbers, "key": numbers}
     auxiliary = np.random.default_rng(0).normal(size=(count, AUX_WIDTH)).astype(np.float32)
-    return Batches(settings, 8, {"auxiliary": auxiliary}, trainer.device).make(with_stages(rows, settings))
+    return Batches(settings, 8, {"auxiliary": auxiliary}, trainer.device).make(augmented_and_scored(rows, settings))
 
 
 @pytest.mark.parametrize("device", DEVICES)

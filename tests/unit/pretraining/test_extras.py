@@ -9,7 +9,7 @@ from sklearn.preprocessing import scale
 
 from retlab.config.loading import load_recipe
 from retlab.data import augment_on_device
-from retlab.data.augment import View, apply_views
+from retlab.data.augment import Transform, apply_transforms
 from retlab.encoders.forward import block_summaries, to_patches
 from retlab.errors import UserError
 from retlab.io.storage import Location
@@ -65,11 +65,11 @@ def test_the_blocks_term_refuses_a_pass_of_one_photograph():
 def test_an_oversampled_crop_keeps_detail_that_a_reduced_photograph_loses():
     stripes = np.zeros((1, 64, 64, 3), np.uint8)
     stripes[:, :, ::2] = 200
-    view = View(width=0.5, height=0.5)
-    sharp, reduced = apply_views(stripes, [view], 2), np.asarray(Image.fromarray(stripes[0]).reduce(2))[None]
+    crop = Transform(width=0.5, height=0.5)
+    sharp, reduced = apply_transforms(stripes, [crop], 2), np.asarray(Image.fromarray(stripes[0]).reduce(2))[None]
     assert sharp.shape == reduced.shape
-    assert sharp[0, 4:, 4:].std() > 45 > 1 > apply_views(reduced, [view])[0, 4:, 4:].std()
-    on_device = augment_on_device.apply_views(torch.tensor(stripes), torch.tensor(view.as_numbers()[None]), 2)
+    assert sharp[0, 4:, 4:].std() > 45 > 1 > apply_transforms(reduced, [crop])[0, 4:, 4:].std()
+    on_device = augment_on_device.apply_transforms(torch.tensor(stripes), torch.tensor(crop.as_numbers(64)[None]), 2)
     np.testing.assert_allclose(on_device.int(), sharp, atol=2)
 
 
@@ -94,11 +94,3 @@ def test_a_blend_lies_between_the_start_and_the_trained_weights(tmp_path):
         encoder.save(candidate_folder(run, step, blend))
     (candidate_folder(run, 11, None) / "model.safetensors").write_bytes(b"cut off")
     assert list(candidates_of(run)) == ["step-10", "step-10-blend-0.5", "step-9"]
-
-
-def test_later_settings_enter_a_record_only_when_they_are_changed():
-    usual, changed = (
-        load_recipe("paper", one).decisive() for one in ({}, {"export.blend": 0.5, "loss.patch_weight": 1})
-    )
-    assert not {"export", "custom", "patch_weight", "oversampling"} & {*usual, *usual["loss"], *usual["train"]}
-    assert (changed["export"]["blend"], changed["loss"]["patch_weight"]) == (0.5, 1)

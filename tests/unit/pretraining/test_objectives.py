@@ -200,4 +200,4 @@ def test_a_search_varies_its_weight_and_options(tmp_path):
     space = load_space(tmp_path / "space.yaml")
     off, on = (space.settings(row) for row in space.rows)
     assert (on.loss.custom["contrast"].weight, on.loss.custom["contrast"].options) == (0.01, {"channel": 0})
-    assert [list(stream_stages(one, 14)) for one in (off, on)] == [["hmi"], ["hmi", "contrast"]]
+    assert [list(stream_stages(settings, 14).scorers) for settings in (off, on)] == [["hmi"], ["hmi", "contrast"]]

@@ -8,11 +8,10 @@ from retlab.config.loading import load_recipe
 from retlab.data.synthetic import synthetic_eye
 from retlab.frequency.scores import token_scores, top_tokens
 from retlab.pretraining.batches import Batches
-from retlab.pretraining.objectives.catalogue import view_stages
 from retlab.pretraining.reference import plain_loss
 from retlab.pretraining.sample import check_objectives, sample_step
 from support import PROJECT
-from support.models import TINY, build_trainer, with_stages
+from support.models import TINY, augmented_and_scored, build_trainer
 
 CPU = torch.device("cpu")
 PLAIN = TINY | {"loss.aux_weight": 0}
@@ -24,7 +23,7 @@ EYES = np.stack([np.asarray(synthetic_eye(seed, 32, lesions=seed).image) for see
 def batch_of(changes, epoch=0):
     settings, numbers = load_recipe("demo", PLAIN | changes), np.arange(len(EYES))
     rows = {"photograph": numbers, "epoch": 0 * numbers + epoch, "key": numbers, "image": EYES}
-    rows = with_stages(view_stages(settings, 8).augment(rows), settings)
+    rows = augmented_and_scored(rows, settings)
     return Batches(settings, 8, {}, CPU).make(rows)
 
 

@@ -85,7 +85,7 @@ def test_both_terms_resume_bit_for_bit(taught, tmp_path):
 
 def test_a_rows_lesions_follow_from_its_epoch_and_key_and_lie_in_the_patches_that_are_marked():
     settings = load_recipe("demo", ALONE | {"loss.lesions_weight": 1, "lesions.kinds.zone": LARGE})
-    stage, image = stream_stages(settings, 8)["lesions"], np.asarray(synthetic_eye(0, 64).image)
+    stage, image = stream_stages(settings, 8).scorers["lesions"], np.asarray(synthetic_eye(0, 64).image)
     rows = {"image": np.stack([image] * 40), "epoch": np.arange(40) // 20, "key": np.arange(40) % 20}
     found, last = stage(rows), stage({name: column[-3:] for name, column in rows.items()})
     assert all(np.array_equal(found[name][-3:], last[name]) for name in found)

@@ -68,8 +68,10 @@ def test_a_data_efficiency_report_draws_each_task_and_keeps_notes_as_text(tmp_pa
     assert (page.count("<img"), "Each task" in page, "<script>" in page) == (3, True, False)
 
 
-def test_a_report_of_many_settings_has_no_crowded_legend_and_gives_held_out_scores(monkeypatch):
-    space, legends, save = load_space("recipe"), [], Figure.savefig
+def test_a_report_of_many_settings_has_no_crowded_legend_and_gives_held_out_scores(tmp_path, monkeypatch):
+    rows = "rows: [{optimizer.lr: 0.001, model.mask_ratio: 0.5}, {loss.hmi_weight: 1}, {augment.min_scale: 0.3}]"
+    (tmp_path / "space.yaml").write_text(f"{rows}\ngrid: {{loss.bound: [infonce, donsker-varadhan]}}")
+    space, legends, save = load_space(tmp_path / "space.yaml"), [], Figure.savefig
 
     def note_legends(figure, *arguments, **options):
         found = [*figure.legends, *filter(None, (axis.get_legend() for axis in figure.axes))]

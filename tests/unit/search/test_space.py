@@ -39,8 +39,6 @@ def test_every_shipped_space_loads():
         "loss_weights_tpe": 40,
         "ablation": 12,
         "data_efficiency": 21,
-        "recipe": 18,
-        "teachers": 60,
         "hmi_weight": 4,
         "terms": 7,
     }

@@ -22,7 +22,7 @@ from retlab.pretraining.objectives.planted_lesions import PlantedLesions
 from retlab.pretraining.objectives.reconstruction import Reconstruction
 from retlab.pretraining.objectives.view_distillation import ViewDistillation
 from retlab.pretraining.start import patch_size_of
-from retlab.pretraining.stream import Columns, Stage, Term, ViewStages
+from retlab.pretraining.stream import Columns, Stage, Stages, Term
 
 BUILT_IN: dict[str, type[Objective]] = {
     "reconstruction": Reconstruction,
@@ -47,20 +47,15 @@ def chosen_objectives(settings: PretrainSettings, patch_size: int) -> Iterator[t
         yield objective, Term(name, chosen.weight, _options(name, objective, chosen.options), settings, patch_size)
 
 
-def view_stages(settings: PretrainSettings, patch_size: int) -> ViewStages:
-    """The stream's first stages, as these objectives need them."""
-    chosen = list(chosen_objectives(settings, patch_size))
-    second_image = any(objective.wants_second_image(term) for objective, term in chosen)
-    return ViewStages(settings, patch_size, second_image, has_further_stages=bool(stream_stages(settings, patch_size)))
-
-
-def stream_stages(settings: PretrainSettings, patch_size: int) -> dict[str, Stage]:
-    """The objectives' stages that run in the stream, by term. The others run on the trainer's device."""
-    return {
-        term.name: _bound(objective.stage, term)
-        for objective, term in chosen_objectives(settings, patch_size)
-        if objective.stage and not (settings.train.views_on_device and objective.stage_on_device)
-    }
+def stream_stages(settings: PretrainSettings, patch_size: int) -> Stages:
+    """The stream's stages, as these objectives need them."""
+    second_image, scorers = False, {}
+    for objective, term in chosen_objectives(settings, patch_size):
+        second_image |= bool(objective.wants_second_image(term))
+        is_left_to_device = settings.train.views_on_device and objective.stage_on_device
+        if objective.stage and not is_left_to_device:
+            scorers[term.name] = _bound(objective.stage, term)
+    return Stages(settings, patch_size, second_image, scorers)
 
 
 def load_teachers(settings: PretrainSettings, start: Encoder) -> dict[str, Encoder]:

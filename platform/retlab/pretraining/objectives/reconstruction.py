@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import mse_loss
 
-from retlab.pretraining.autoencoder import Decoder, patch_statistics
+from retlab.pretraining.autoencoder import PixelDecoder, patch_statistics
 from retlab.pretraining.objectives.base import Batch, Objective, StudentOutput
 
 
@@ -14,7 +14,7 @@ class Reconstruction(Objective):
     """The mean squared error on the masked patches."""
 
     def build(self) -> None:
-        self.decoder = Decoder(self.student.encoder, self.term.settings.model)
+        self.decoder = PixelDecoder(self.student.encoder, self.term.settings.model)
 
     def run_networks(self, tokens: Tensor, batch: Batch) -> Batch:
         target = self.student.pixels(batch["patches"], batch["masked"])  # [N, L - K, 3 * patch_size²]
