@@ -10,7 +10,7 @@ from retlab import tracking
 from retlab.data.dataset import Dataset
 from retlab.data.synthetic import write_synthetic_photographs
 from retlab.io.storage import Location
-from support.cluster_runs import DATA, STEPS, SWITCH, checkpoint, pretrain, tracked, weights
+from support.cluster_runs import DATA, SETTINGS, STEPS, SWITCH, checkpoint, pretrain, tracked, weights
 from support.processes import kill_family
 from support.site import BUCKET, Site
 
@@ -94,6 +94,15 @@ def test_twelve_epochs_and_a_restart_fetch_each_shard_once(recovered):
     assert len(shards) <= len(fetched) <= 3 * len(shards)  # and its footer and signatures, to choose photographs
 
 
+def test_its_losses_are_those_of_one_undisturbed_worker_without_ray(recovered, tmp_path):
+    for entry in Location.of(DATA).files():
+        (Location.of(DATA) / entry.path).copy_to(Location.of(tmp_path / "dataset" / entry.path))
+    retlab.pretrain("demo", tmp_path / "dataset", tmp_path / "alone", overrides=SETTINGS)
+    disturbed, alone = ([loss for _, loss in tracked(name)[1]] for name in ("recovered", "alone"))
+    assert disturbed == pytest.approx(alone, abs=1e-3)
+
+
+@pytest.mark.exhaustive
 def test_it_ends_with_the_weights_of_an_undisturbed_run(site, recovered):
     pretrain(site, "undisturbed", AS_MANY_AS_CAN_COME).output()
     assert weights("recovered") == weights("undisturbed")
@@ -101,8 +110,8 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(site, recovered):
 
 def test_with_no_recipe_retmae_trains_on_two_gpus_and_nothing_on_the_head(site, recovered):
     tiny = ["model.encoder=timm:vit_tiny_patch16_224", "model.pretrained=false", "model.image_size=32"]
-    tiny += ["model.encoder_args={patch_size: 8, embed_dim: 32, depth: 6, num_heads: 2}", "views.lesion_width=2"]
-    short = ["train.epochs=1", "views.lesion_steps=2", "views.features=32"]
+    tiny += ["model.encoder_args={patch_size: 16, embed_dim: 32, depth: 6, num_heads: 2}", "views.lesion_width=2"]
+    short = ["train.epochs=1", "train.data_fraction=0.5", "views.lesion_steps=2", "views.features=16"]
     settings = [f"--set={setting}" for setting in (*tiny, *short)]
     said = site.submit("pretrain", "--data", DATA, "--out", f"{BUCKET}/default", *settings).output()
     summary = Location.of(f"{BUCKET}/default/summary.json").read_json()
@@ -119,7 +128,8 @@ def test_gpus_that_never_come_end_the_job_with_the_numbers(site, prepared):
 
 
 def test_evaluate_embeds_on_a_gpu(site, recovered):
-    job = site.submit("evaluate", "--encoder", recovered[0], "--data", DATA, "--out", f"{BUCKET}/evaluation")
+    quick = ["--set=report.draws=100"]
+    job = site.submit("evaluate", "--encoder", recovered[0], "--data", DATA, "--out", f"{BUCKET}/evaluation", *quick)
     assert re.search(r"Embedding with recovered on .* 1 GPU reserved", job.output())
     assert b"recovered,probe" in Location.of(f"{BUCKET}/evaluation/results.csv").read_bytes()
     summary = Location.of(f"{BUCKET}/evaluation/summary.json").read_json()

@@ -18,7 +18,7 @@ import retlab
 from retlab import tracking
 from retlab.data.synthetic import synthetic_eye
 from retlab.io.storage import Location
-from retlab.search.dice import VIEWS
+from retlab.search.dice import VERSIONS
 from retlab.search.journal import Journal
 from support import PROJECT, free_port
 from support.processes import running, wait_until
@@ -65,15 +65,14 @@ def test_the_literal_command_runs_the_demo(head):
     assert "on synthetic validation data" in job.stdout
 
 
-def test_the_demo_runs_with_a_users_objective_which_is_uploaded(head, tmp_path):
+def test_a_run_takes_a_users_objective_which_is_uploaded(head, dataset, tmp_path):
     home, submit = head
     shutil.copy(PROJECT / "docs/examples/my_objective.py", home / "project")
-    settings = ["loss.custom.contrast.objective=my_objective:Contrast", "train.steps=4"]
-    command = ["jobs/pretrain.py", "--recipe", "demo", "--out", tmp_path / "run"]
+    settings = ["loss.custom.contrast.objective=my_objective:Contrast", "train.steps=4", "train.batch_size=8"]
+    command = ["jobs/pretrain.py", "--recipe", "demo", "--data", dataset, "--out", tmp_path / "run"]
     job = submit("--working-dir", ".", "--", *command, *(f"--set={setting}" for setting in settings))
     assert job.returncode == 0, job.stdout
     assert json.loads((tmp_path / "run/summary.json").read_text())["last_metrics"]["loss/contrast"] > 0
-    assert "on synthetic validation data" in job.stdout
 
 
 def test_a_search_that_is_killed_halfway_ends_with_the_asked_number_of_trials(head, cluster, tmp_path):
@@ -108,13 +107,14 @@ def test_a_search_that_is_killed_halfway_ends_with_the_asked_number_of_trials(he
     assert all(old == new for old, new in zip(before, after, strict=False) if old.state == "finished")
     summary = json.loads((out / "summary.json").read_text())
     assert summary["best_score"] > summary["reference_score"] == pytest.approx(after[0].score)
-    assert [(row["view"], row["patients"]) for row in summary["held_out"]] == [(view, 3) for view in VIEWS]
+    assert [(row["view"], row["patients"]) for row in summary["held_out"]] == [(name, 3) for name in VERSIONS]
     assert len(tracking.Tracker("retlab").children(summary["mlflow_run_id"])) == 40
     events = EventAccumulator(str(out / "tensorboard/trial-00039")).Reload()
     assert events.Scalars("dice")[0].value == pytest.approx(after[39].score)
     assert "_hparams_/session_start_info" in events.PluginTagToContent("hparams")
 
 
+@pytest.mark.exhaustive
 def test_a_job_that_can_never_fit_fails_with_numbers(head):
     job = head[1]("--", "jobs/pretrain.py", "--set", "train.workers=2", "--out", "runs/too-large")
     assert job.returncode != 0

@@ -7,7 +7,7 @@ from support.site import BUCKET
 
 DATA = f"{BUCKET}/dataset"
 STEPS, SWITCH = 50, 20  # an epoch has 4 steps
-SETTINGS = [f"train.steps={STEPS}", "train.batch_size=16", "train.checkpoint_every=10"]
+SETTINGS = [f"train.steps={STEPS}", "train.batch_size=16", "train.checkpoint_every=10", "train.precision=float32"]
 
 
 def pretrain(site, name, *changes):
