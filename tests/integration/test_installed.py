@@ -1,6 +1,7 @@
 """retlab as a user has it: installed from a wheel, away from the checkout, starting its own Ray."""
 
 import contextlib
+import csv
 import json
 import os
 import re
@@ -11,15 +12,16 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+import matplotlib
 import psutil
 import pytest
+from sklearn.metrics import roc_auc_score
 
-from retlab.io.storage import Location
 from support import PROJECT
-from support.models import tiny_vit
 from support.processes import descendants, recording_proxy, running, wait_until
 
 LOOPBACK = {"127.0.0.1", "::1"}
+TINY_RUN = ["--set=train={steps: 60, batch_size: 4}", "--set=model={image_size: 32, encoder_args: {depth: 1}}"]
 
 
 def sockets_of(process):
@@ -35,7 +37,7 @@ def is_alive(process):
 
 
 def addresses_of(sockets):
-    return {end.ip.removeprefix("::ffff:") for one in sockets for end in (one.laddr, one.raddr) if end}
+    return {end.ip.removeprefix("::ffff:") for socket in sockets for end in (socket.laddr, socket.raddr) if end}
 
 
 @pytest.fixture(scope="module")
@@ -50,32 +52,45 @@ def site(tmp_path_factory):
 def as_a_user(site, home):
     home.mkdir()
     kept = {key: value for key, value in os.environ.items() if not key.startswith(("RAY", "MLFLOW", "RETLAB", "XDG"))}
-    return kept | {"HOME": str(home), "PYTHONPATH": str(site)}
+    return kept | {"HOME": str(home), "PYTHONPATH": str(site), "MPLCONFIGDIR": matplotlib.get_cachedir()}
 
 
-def test_the_wheel_fits_a_model_and_runs_a_built_in_search(site, photographs, tmp_path):
-    tiny_vit(patch_size=16).save(Location.of(tmp_path / "tiny"))
+def test_the_wheel_fits_a_model_that_finds_lesions_and_has_the_built_in_spaces(site, photographs, tmp_path):
     script = f"""
 import retlab
+from retlab.search.space import load_space
 assert retlab.__file__.startswith({str(site)!r})
-retlab.fit({str(photographs)!r}, None, "study", encoder="tiny", overrides=["report.draws=100", "choose.folds=3"])
-quick = ["train.steps=2", "train.batch_size=8", "search.score_on=cross-validation"]
-retlab.tune("loss_weights_tpe", {str(photographs)!r}, "search", recipe="demo", trials=1, overrides=quick)
+encoder = "{PROJECT}/docs/examples/my_encoder.py:GreenDetail"
+retlab.fit({str(photographs)!r}, None, "study", encoder=encoder, overrides=["report.draws=100", "choose.folds=2"])
+assert "loss.hmi_weight" in load_space("loss_weights_tpe").keys
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=as_a_user(site, tmp_path / "home"), check=True)
     assert "not for diagnosis" in (tmp_path / "study/report.html").read_text()
-    assert json.loads((tmp_path / "search/summary.json").read_text())["best_score"] > 0
+    with (tmp_path / "study/predictions.csv").open() as file:
+        predictions = list(csv.DictReader(file))
+    truth, risks = ([float(row[column]) for row in predictions] for column in ("truth", "risk"))
+    assert len(truth) == 48
+    assert roc_auc_score(truth, risks) > 0.8  # chance gives 0.5, with a deviation of 0.08
+
+
+@pytest.mark.exhaustive
+def test_the_wheel_repeats_the_stored_filter_search(site, tmp_path):
+    stored = PROJECT / "tests/samples/format-1"
+    command = [site / "bin/retlab", "tune", "filter", "--data", stored / "masked", "--recipe=demo", "--trials=1"]
+    subprocess.run([*command, "--out", "search"], cwd=tmp_path, env=as_a_user(site, tmp_path / "home"), check=True)
+    now, then = (json.loads((folder / "search/summary.json").read_text()) for folder in (tmp_path, stored))
+    assert now["reference_score"] == pytest.approx(then["reference_score"])
 
 
 def test_the_wheel_pretrains_stops_with_a_checkpoint_resumes_and_stays_on_loopback(site, photographs, tmp_path):
     home = tmp_path / "home"
     with recording_proxy() as (proxy, requests):
         environment = as_a_user(site, home) | proxy
-        command = [site / "bin/retlab", "pretrain", "--recipe", "demo", "--data", photographs, "--set=train.steps=100"]
+        command = [site / "bin/retlab", "pretrain", "--recipe", "demo", "--data", photographs, *TINY_RUN]
         options, log = {"cwd": tmp_path, "env": environment}, tmp_path / "first.log"
         with running([*command, "--set=train.workers=2"], log, process_group=0, **options) as first:
             wait_until(lambda: "Starting: training on CPUs (2 x" in log.read_text(), log)
-            sockets = [found for one in (first, *first.children(recursive=True)) for found in sockets_of(one)]
+            sockets = [found for each in (first, *first.children(recursive=True)) for found in sockets_of(each)]
             os.killpg(first.pid, signal.SIGTERM)  # as `timeout` does
             assert first.wait(120) == 130
         stopped_at = re.search(r"checkpoint after step (\d+) is saved.\nStopped. The same command", log.read_text())[1]
@@ -107,7 +122,7 @@ def test_the_dashboard_stays_on_loopback_asks_no_cloud_and_all_of_ray_ends_with_
             wait_until(lambda: "dashboard is at http://127.0.0.1" in log.read_text(), log)
             (server, *_) = descendants(command, "dashboard/dashboard.py")
             assert Path(server.environ()["HOME"], "ray_bootstrap_config.yaml").is_file()
-            sockets = [found for one in command.children(recursive=True) for found in sockets_of(one)]
+            sockets = [found for child in command.children(recursive=True) for found in sockets_of(child)]
             family = command.children(recursive=True)
             assert descendants(command, "agent")
             command.kill()
