@@ -23,7 +23,7 @@ from retlab.encoders.precision import choose_dtype
 from retlab.frequency.scores import token_scores
 from retlab.io.storage import Location
 from retlab.pretraining.start import patch_size_of, starting_encoder
-from retlab.pretraining.stream import ViewStages
+from retlab.pretraining.stream import Stages
 
 BATCH, PLAIN_FILES = 32, 100
 
@@ -33,13 +33,13 @@ class StreamBatch:
 
     def __init__(self, setup: Setup) -> None:
         self.settings, self.corpus = setup.settings(), Corpus.of(setup.datasets)
-        self.stages = ViewStages(self.settings, patch_size_of(starting_encoder(self.settings)))
+        self.stages = Stages(self.settings, patch_size_of(starting_encoder(self.settings)))
         self.rows = np.arange(BATCH) % len(self.corpus)
         self.decoded = self.decode()
         self.scoring = (self.augment()["image"], self.stages.patch_size, self.settings.frequency)
 
     def decode(self) -> Any:
-        return self.stages.decode(self.corpus, np.zeros_like(self.rows), self.rows)
+        return self.stages.read(self.corpus, np.zeros_like(self.rows), self.rows)
 
     def augment(self) -> Any:
         return self.stages.augment(self.decoded)

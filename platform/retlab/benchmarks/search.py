@@ -13,7 +13,7 @@ from retlab.commands.tune import tune
 from retlab.config.loading import parse_overrides
 from retlab.config.search import Range
 from retlab.errors import UserError
-from retlab.pipeline.tune import run_on_defaults
+from retlab.pipeline.plain_tune import run_on_defaults
 from retlab.search.dice import search_metrics
 from retlab.search.space import load_space
 from retlab.workflows.datasets import open_data

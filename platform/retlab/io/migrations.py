@@ -10,6 +10,8 @@ import functools
 import hashlib
 import json
 import re
+import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -188,6 +190,13 @@ def upgraded_summary(kind: str, stored: Json) -> Json:
         rows = [{"labels": f"{row['protocol']} {row['budget']}"} | row for row in stored["leaderboard"]]
         return stored | {"leaderboard": rows}
     return stored
+
+
+def provide_former_tune_module() -> None:
+    """Ray Tune's pickles of a release's search refer to the function that named its trials, and never call it."""
+    for name in ("retlab.stages.search_loop", "retlab.runtime.tune"):
+        module = sys.modules.setdefault(name, types.ModuleType(name))
+        vars(module)["_name"] = None
 
 
 def discard_fits_of_other_folds(evaluation: Location, folds: Mapping[Location, int]) -> None:
