@@ -1,1 +1,1 @@
-"""Connecting to Ray, reserving its nodes, and sharing out the plain functions of the layers below."""
+"""Connecting to Ray, reserving its nodes, deciding whether work needs it, and sharing that work out."""

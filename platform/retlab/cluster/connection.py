@@ -30,7 +30,10 @@ _warn_once = functools.cache(warn)
 
 
 class Cluster(contextlib.ExitStack):
-    """Connects on first need, so that mistakes and finished work cost no start-up. Stops only what it started."""
+    """A job's connection to Ray: to the cluster at RAY_ADDRESS, or else to a local Ray of its own.
+
+    It connects on first need, so that mistakes and finished work cost no start-up. It stops only what it started.
+    """
 
     def __init__(
         self, capacity: Capacity | None = None, dashboard: bool = False, settings: ClusterSettings | None = None

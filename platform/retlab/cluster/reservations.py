@@ -28,7 +28,7 @@ class ResourcesNeverCame(RetlabError):
 
 
 class Shortage:
-    """The time for which a job has lacked its resources."""
+    """Counts how long a job has lacked its nodes, tells the user, and ends the job after `cluster.wait_seconds`."""
 
     def __init__(self, cluster: Cluster, plan: WorkerPlan) -> None:
         self.cluster, self.plan = cluster, plan
@@ -45,16 +45,18 @@ class Shortage:
                 self.go_on_waiting()
 
     def watching(self, results: Iterator[Found]) -> Iterator[Found]:
-        """The same results, with a `watch` while each is awaited. None may be None."""
+        """The same results, with a `watch` while each is awaited."""
         if self.cluster.is_local():  # which has no node to lose
             yield from results
-        while not self.cluster.is_local():
-            result = in_background(functools.partial(next, results, None))
-            while not wait([result], POLL_SECONDS).done:
+            return
+        ended = object()
+        while True:
+            coming = in_background(functools.partial(next, results, ended))
+            while not wait([coming], POLL_SECONDS).done:
                 self.watch()
-            if (found := result.result()) is None:
+            if coming.result() is ended:
                 return
-            yield found
+            yield coming.result()
 
     def go_on_waiting(self) -> None:
         now, limit = time.monotonic(), self.cluster.settings.wait_seconds

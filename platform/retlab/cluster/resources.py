@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -65,15 +66,22 @@ class Capacity:
 
     def room_for(self, cpus: int, gpus: int) -> int:
         """How many processes of this size fit, given that none can span nodes."""
-        return sum(min(node.cpus // cpus, node.gpus // gpus if gpus else node.cpus) * node.count for node in self.nodes)
+        room = 0
+        for node in self.nodes:
+            on_each = min(node.cpus // cpus, node.gpus // gpus) if gpus else node.cpus // cpus
+            room += on_each * node.count
+        return room
 
     def for_gpus(self, gpus: int) -> Capacity:
         """For a job that wants this many. No further GPU node is to be started for its CPUs, unless there are none."""
         nodes = [node for node in self.nodes if node.is_up or not node.gpus]
+        startable = [node for node in self.nodes if node not in nodes]
+        if self.open_ended:
+            startable.append(NodeType(1 + LEAST_DATA_TASKS_PER_GPU, 1, gpus, is_up=False))
         lacking = gpus - sum(node.gpus * node.count for node in nodes)
-        unseen = [NodeType(1 + LEAST_DATA_TASKS_PER_GPU, 1, gpus, is_up=False)] * self.open_ended
-        for node in [node for node in self.nodes if node not in nodes] + unseen:
-            if (count := min(node.count, -(-lacking // node.gpus))) > 0:
+        for node in startable:
+            count = min(node.count, math.ceil(lacking / node.gpus))
+            if count > 0:
                 nodes.append(replace(node, count=count))
                 lacking -= count * node.gpus
         return replace(self, nodes=tuple(nodes)) if any(node.cpus for node in nodes) else self
@@ -95,15 +103,18 @@ def with_autoscaler(running: Sequence[NodeType], config: Mapping[str, Any] | Non
         return Capacity((*running, *unseen), open_ended=True)
     types = dict(config.get("available_node_types", {}))
     types.pop(config.get("head_node_type"), None)
-    most = config.get("max_workers", sum(one.get("max_workers", 0) for one in types.values()))
-    up, places, added = Counter(running[1:]), most - len(running[1:]), []
-    for one in sorted(types.values(), key=lambda one: -one.get("resources", {}).get("GPU", 0)):
-        node, allowed = NodeType.of(one.get("resources", {})), one.get("max_workers", most)
-        started = min(up[node], allowed)
-        up[node] -= started
-        if (count := min(allowed - started, places)) > 0:
+    most_workers = config.get("max_workers", sum(spec.get("max_workers", 0) for spec in types.values()))
+    workers_up = Counter(running[1:])
+    free_places, added = most_workers - workers_up.total(), []
+    most_gpus_first = sorted(types.values(), key=lambda spec: -spec.get("resources", {}).get("GPU", 0))
+    for spec in most_gpus_first:
+        node, allowed = NodeType.of(spec.get("resources", {})), spec.get("max_workers", most_workers)
+        started = min(workers_up[node], allowed)
+        workers_up[node] -= started
+        count = min(allowed - started, free_places)
+        if count > 0:
             added.append(replace(node, count=count, is_up=False))
-            places -= count
+            free_places -= count
     return Capacity((*running, *added))
 
 
@@ -123,16 +134,18 @@ class WorkerPlan:
 
     @property
     def cores(self) -> int | None:
-        """That train, or None where GPUs do."""
+        """How many cores train, or None where GPUs do."""
         return self.workers * self.cpus_per_worker if self.device == "cpu" else None
 
     @property
     def device(self) -> str:
-        """What computes."""
-        return "mps" if self.on_mps else "cuda" if self.use_gpu and not is_rehearsal() else "cpu"
+        """The kind of torch device on which each worker computes."""
+        if self.on_mps:
+            return "mps"
+        return "cuda" if self.use_gpu and not is_rehearsal() else "cpu"
 
     def bundles(self) -> list[dict[str, float]]:
-        """The workers', and the one CPU without which Ray Data would never run."""
+        """A placement group's bundles: the workers', and the one CPU without which Ray Data would never run."""
         worker = {"CPU": self.cpus_per_worker} | ({"GPU": 1.0} if self.use_gpu else {})
         return [worker] * self.workers + [{"CPU": 1}] * (self.data_tasks > 0)
 
@@ -154,6 +167,7 @@ class WorkerPlan:
 def plan_training(
     train: TrainSettings, capacity: Capacity, to_lower: str = "train.workers or train.cpus_per_worker"
 ) -> WorkerPlan:
+    """Unless the workers are set, there are as many as have a GPU and share a pass evenly."""
     use_gpu, per_pass = capacity.uses_gpu(train.device), train.batch_size // train.accumulation
     most = min(capacity.gpus or 1, max(2, per_pass // LEAST_PHOTOGRAPHS_PER_GPU)) if use_gpu else 1
     workers = train.workers or max(n for n in range(1, most + 1) if per_pass % n == 0)

@@ -147,7 +147,9 @@ class _Examination:
         steps = run_length(settings.train, photographs, plan.cores) if settings.views.train_vit else 0
         speed = speed_on(self.cluster, plan, settings, self.per_pass, self.start, self.teachers, self.corpus)
         self.result.seconds = speed.seconds(settings, steps, photographs, plan.workers)
-        work = " and ".join([f"{steps:,} steps"] * bool(steps) + ["the views"] * settings.learns_views)
+        work = f"{steps:,} steps" if steps else "the views"
+        if steps and settings.learns_views:
+            work += " and the views"
         is_known = self.corpus or settings.train.steps
         assumed = "" if is_known else f", if there are {photographs:,} photographs (--data tells)"
         lesions = " the lesion network," if settings.learns_views and not self.corpus else ""

@@ -27,7 +27,7 @@ DEMO, SUBTLE_DEMO = (768, 128), (384, 224)  # images, and their side
 
 @dataclass(frozen=True)
 class PretrainResult:
-    """`summary.json` holds the same, apart from `out`."""
+    """What a pre-training run did. Its `summary.json` holds the same, apart from `out`."""
 
     out: str
     steps: int  # the ViT's, which are none with `views.train_vit` false

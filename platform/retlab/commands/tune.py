@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TuneResult:
-    """`summary.json` holds the same, apart from `out`."""
+    """What a search found. Its `summary.json` holds the same, apart from `out`."""
 
     out: str
     trials: int

@@ -13,6 +13,8 @@ def layers_from_output(model: nn.Module) -> dict[str, int]:
     """By parameter name: 0 for the last numbered block and what follows it, and the most for the embeddings.
 
     It relies on modules being registered in the order in which they run, as timm, torchvision and open_clip do.
+    `timm.optim.param_groups_layer_decay` would give other rates. It needs a timm model's `group_matcher`, which other
+    networks and LoRA's wrappers lack, and it makes a layer of its own of a final `fc_norm`.
     """
     blocks: dict[str, None] = {}
     from_input = {}

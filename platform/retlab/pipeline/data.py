@@ -6,11 +6,9 @@ own step on, and gets the very batches that it would have had.
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import math
-from collections import deque
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -22,6 +20,7 @@ from retlab.cluster.object_store import Shared
 from retlab.cluster.plugins import with_own_code
 from retlab.cluster.resources import WorkerPlan
 from retlab.data.corpus import Corpus
+from retlab.data.read_ahead import computed_ahead
 from retlab.data.read_plan import ReadPlan
 from retlab.pretraining.stream import Columns, Stages
 
@@ -77,16 +76,10 @@ def training_stream(
         return training_dataset(wanted, corpus, stages, resources.data_tasks).materialize()
 
     step_bytes = rows_per_step * 3 * stages.settings.model.image_size**2
-    background = ThreadPoolExecutor(1)
-    try:
-        coming = (background.submit(compute, segment) for segment in _segments(steps, step_bytes, resources))
-        ahead = deque(itertools.islice(coming, SEGMENTS_AHEAD))
-        while ahead:
-            dataset = ahead.popleft().result()
-            ahead.extend(itertools.islice(coming, 1))
+    segments = computed_ahead(compute, _segments(steps, step_bytes, resources), SEGMENTS_AHEAD, threads=1)
+    with contextlib.closing(segments):
+        for dataset in segments:
             yield from dataset.iter_batches(batch_size=rows_per_step // plan.accumulation, prefetch_batches=2)
-    finally:
-        background.shutdown(cancel_futures=True)
 
 
 def _segments(steps: range, step_bytes: int, resources: WorkerPlan) -> Generator[range, None, None]:

@@ -53,7 +53,7 @@ class Saved:
 
 @dataclass(frozen=True)
 class Preview:
-    """What the picture of a few views is drawn from."""
+    """What the picture of a few augmented images is drawn from."""
 
     step: int
     images: NDArray[np.uint8]  # [N, S, S, 3]

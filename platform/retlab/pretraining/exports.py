@@ -14,7 +14,7 @@ from retlab.encoders.weights import read_tensors
 from retlab.io.storage import Location
 
 CANDIDATES = "candidates"
-CANDIDATE_FILE = re.compile(rf"(step-(\d+)[^/]*)/{CONFIG}")  # written last, so its folder is whole
+CANDIDATE_FILE = re.compile(rf"(?P<name>step-(?P<step>\d+)[^/]*)/{CONFIG}")  # written last, so its folder is whole
 
 
 @torch.no_grad()
@@ -34,5 +34,6 @@ def candidate_folder(run: Location, step: int, blend: float | None) -> Location:
 
 def candidates_of(run: Location) -> dict[str, Location]:
     """By name, the latest first."""
-    found = filter(None, (CANDIDATE_FILE.fullmatch(entry.path) for entry in (run / CANDIDATES).files()))
-    return {one[1]: run / CANDIDATES / one[1] for one in sorted(found, key=lambda one: (-int(one[2]), one[1]))}
+    matches = filter(None, (CANDIDATE_FILE.fullmatch(entry.path) for entry in (run / CANDIDATES).files()))
+    latest_first = sorted(matches, key=lambda match: (-int(match["step"]), match["name"]))
+    return {match["name"]: run / CANDIDATES / match["name"] for match in latest_first}

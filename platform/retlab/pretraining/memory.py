@@ -22,7 +22,7 @@ MARGIN = 1.15  # for a backward pass's temporaries, and for gaps between blocks
 
 @dataclass(frozen=True)
 class MemoryUse:
-    """A worker's, in GiB."""
+    """The GiB that a worker needs whatever its pass holds, and those for each photograph in it."""
 
     fixed: float
     per_photograph: float
@@ -47,9 +47,12 @@ def weigh(settings: PretrainSettings, dtype: torch.dtype, start: Encoder, teache
             with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor), autocast(cpu, dtype):
                 model({name: column[:count].clone() for name, column in batch.items()})
             kept.append(sum(storage.nbytes() for storage in storages.values()))
-    each = kept[1] - kept[0]
-    weights = sum(one.nbytes + one.numel() * BYTES_PER_TRAINED_WEIGHT * one.requires_grad for one in model.parameters())
-    return MemoryUse(RESERVED_GIB + (weights + kept[0] - 2 * each) / GIB, MARGIN * each / GIB)
+    per_photograph = kept[1] - kept[0]
+    per_pass = kept[0] - 2 * per_photograph
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    fixed = weights + trained * BYTES_PER_TRAINED_WEIGHT + per_pass
+    return MemoryUse(RESERVED_GIB + fixed / GIB, MARGIN * per_photograph / GIB)
 
 
 def fitting_accumulation(train: TrainSettings, workers: int, use: MemoryUse, available: float, least: int = 1) -> int:

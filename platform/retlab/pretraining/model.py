@@ -52,7 +52,7 @@ class PretrainingModel(nn.Module):
                 self.trained[name] = part.removeprefix("objective_")
             elif part == "encoder" and inner not in untrained:
                 self.trained[name] = None
-        self._frozen = [part for one in self.objectives.values() for part in one.children() if _is_frozen(part)]
+        self._frozen = [part for term in self.objectives.values() for part in term.children() if _is_frozen(part)]
         self.set_phase(Phase(encoder_trains=True, terms=tuple(self.objectives)))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
@@ -80,15 +80,16 @@ class PretrainingModel(nn.Module):
         return tokens, {name: self.objectives[name].run_networks(tokens, batch) for name in self.phase.terms}
 
     def with_patches(self, batch: Batch) -> Batch:
-        views = {"image": "patches", "student_image": "student_patches", "second_image": "second_patches"}
-        return batch | {views[name]: to_patches(batch[name], self.patch_size) for name in views if name in batch}
+        """Each image [N, S, S, 3] of the batch, also as patches [N, L, 3 * patch_size²]."""
+        prefixes = [prefix for prefix in ("", "student_", "second_") if f"{prefix}image" in batch]
+        return batch | {f"{prefix}patches": to_patches(batch[f"{prefix}image"], self.patch_size) for prefix in prefixes}
 
     def set_phase(self, phase: Phase) -> None:
         """Ask for gradients on exactly the parameters that this phase's loss uses."""
         self.phase = phase
-        now = {*phase.terms, None} if phase.encoder_trains else set(phase.terms)
+        training = {*phase.terms, None} if phase.encoder_trains else set(phase.terms)
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(name in self.trained and self.trained[name] in now)
+            parameter.requires_grad_(name in self.trained and self.trained[name] in training)
 
     def train(self, mode: bool = True) -> PretrainingModel:
         super().train(mode)

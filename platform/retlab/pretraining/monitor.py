@@ -29,7 +29,7 @@ class StepMonitor:
         self.schedule, self.progress, self.report = schedule, progress, report
         self.bad_streak = 0
         self.stopping = False
-        self._faults = ("loss/",) if scaled else ("loss/", "optimizer/gradient_norm")
+        self._must_be_finite = ("loss/",) if scaled else ("loss/", "optimizer/gradient_norm")
         self._first_timed = min(progress.steps + WARM_UP_STEPS, schedule.steps - 1)
         self._first_fault = ""
         self._collapsed_streak = 0
@@ -49,7 +49,8 @@ class StepMonitor:
         self._check_finite(metrics)
         self._check_spread(metrics[SPREAD])
 
-        metrics |= {"optimizer/skipped_steps": progress.skipped_steps} if progress.skipped_steps else {}
+        if progress.skipped_steps:
+            metrics["optimizer/skipped_steps"] = progress.skipped_steps
         metrics["speed/images_per_second"] = self.schedule.settings.train.batch_size / seconds
         metrics["speed/data_wait_seconds"] = waited
         metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
@@ -57,19 +58,20 @@ class StepMonitor:
         self.report(Stepped(progress.steps, metrics))
 
     def leave_out(self, seconds: float) -> None:
-        """Time that wasn't training's."""
+        """Keep some time, such as a probe's, out of the next step's."""
         self._clock += seconds
 
     def _check_finite(self, metrics: dict[str, float]) -> None:
         progress, last = self.progress, self.schedule.steps
         faults = [f"{name} is {value}" for name, value in metrics.items() if not math.isfinite(value)]
         progress.skipped_steps += bool(faults)
-        if not (fault := next((one for one in faults if one.startswith(self._faults)), None)):
+        serious = [fault for fault in faults if fault.startswith(self._must_be_finite)]
+        if not serious:
             self.bad_streak = 0
             return
         self.bad_streak += 1
         if self.bad_streak == 1:
-            self._first_fault = f"step {progress.steps}: {fault}"
+            self._first_fault = f"step {progress.steps}: {serious[0]}"
             if progress.skipped_steps <= SKIPS_SHOWN:
                 self.report(Caution(f"Skipped {self._first_fault}."))
         # A run that ends within a streak hasn't shown that it recovers.

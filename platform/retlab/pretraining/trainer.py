@@ -120,7 +120,8 @@ class Trainer:
 def parameter_groups(model: PretrainingModel, layer_decay: float) -> list[dict[str, Any]]:
     """Named parameters by rate and decay. Biases, norms, tokens, positions and critics don't decay."""
     depth = layers_from_output(model.encoder)
-    exempt = {one for part in model.modules() if not getattr(part, "weight_decay", True) for one in part.parameters()}
+    critics = [part for part in model.modules() if not getattr(part, "weight_decay", True)]
+    exempt = {parameter for critic in critics for parameter in critic.parameters()}
     groups = defaultdict(list)
     for name, term in model.trained.items():
         parameter = model.get_parameter(name)

@@ -8,14 +8,15 @@ from matplotlib import colormaps
 from retlab.pretraining.events import Preview
 from retlab.reports.figures import image_grid, patch_mask
 
-TITLES = ("Augmented view", "High-frequency map", "Teacher's tokens", "Student's tokens", "Reconstruction")
+TITLES = ("Augmented image", "High-frequency map", "Teacher's tokens", "Student's tokens", "Reconstruction")
 
 
 def preview_png(preview: Preview, synthetic: bool) -> bytes:
     rows = []
     for row, (image, magnitude) in enumerate(zip(preview.images, preview.high_frequency_maps, strict=True)):
         heat = colormaps["magma"](magnitude / max(float(np.quantile(magnitude, 0.995)), 1e-6))
-        masks = (patch_mask(one[row], len(image), preview.patch_size) for one in (preview.chosen, preview.visible))
+        seen_patches = preview.chosen[row], preview.visible[row]
+        masks = (patch_mask(patches, len(image), preview.patch_size) for patches in seen_patches)
         greyed_elsewhere = (np.where(mask, image, image // 5 + 150) for mask in masks)
         rows.append([image, heat, *greyed_elsewhere, preview.reconstructions[row]])
     return image_grid(rows, TITLES, f"Step {preview.step}" + (", synthetic images" if synthetic else ""), "png").content

@@ -15,9 +15,8 @@ from retlab.config.loss_weights import weighted_term
 from retlab.config.search import Range
 from retlab.reports.figures import LEGEND_BESIDE, Drawing, colour
 from retlab.reports.search_findings import SearchFindings, zero_weight_notes
-from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import RankedCandidate, without_term
+from retlab.search.ranking import PairedScores, RankedCandidate, without_term
 from retlab.search.space import Space
 from retlab.search.values import is_number, shown
 from retlab.stats.bootstrap import Estimate
@@ -66,11 +65,12 @@ class SearchFigures:
 
     def heat_map(self, across: str, up: str) -> Drawing:
         with (drawing := Drawing())(size=(6.4, 4.4)) as (axis,):
-            (self._cells if self.space.rows else self._scatter)(axis, across, up)
+            draw = self._cells if self.space.rows else self._scatter
+            draw(axis, across, up)
         return drawing
 
     def history(self, trials: Sequence[Trial]) -> Drawing:
-        numbers, scores = np.array([(t.number, t.score) for t in trials if t.score is not None]).T
+        numbers, scores = np.array([(trial.number, trial.score) for trial in trials if trial.score is not None]).T
         with (drawing := Drawing())(size=(8, 3.4)) as (axis,):
             axis.scatter(numbers, scores, color=colour(0), label="finished", **_dot_style(len(scores)))
             axis.step(numbers, np.maximum.accumulate(scores), where="post", color=colour(1), label="best so far")
@@ -92,8 +92,10 @@ class SearchFigures:
         return drawing
 
     def _against(self, axis: Any, key: str, metric: str | None, reference: float) -> None:
+        """A metric, or else the score, against one setting."""
+
         def scores(candidate: RankedCandidate) -> list[float]:
-            return [t.metrics.get(metric, np.nan) for t in candidate.trials] if metric else candidate.scores
+            return [trial.metrics.get(metric, np.nan) for trial in candidate.trials] if metric else candidate.scores
 
         place = self._scale(axis, "x", key)
         if self.space.has_lines:

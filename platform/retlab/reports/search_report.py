@@ -14,9 +14,8 @@ from retlab.reports.formats import with_interval
 from retlab.reports.pages import render
 from retlab.reports.search_figures import SearchFigures
 from retlab.reports.search_findings import SearchFindings
-from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import RankedCandidate, importance, without_term
+from retlab.search.ranking import PairedScores, RankedCandidate, importance, without_term
 from retlab.search.space import Space
 from retlab.search.values import shown
 from retlab.stats.bootstrap import Estimate

@@ -1,10 +1,10 @@
-"""From trials to candidates, the best of them, and the settings that mattered."""
+"""From trials to candidates, the best of them, their gains, and the settings that mattered."""
 
 from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from optuna.importance import MeanDecreaseImpurityImportanceEvaluator, get_param
 from retlab.search.journal import Trial
 from retlab.search.space import Values
 from retlab.search.values import is_number
+from retlab.stats.bootstrap import Estimate, mean_of_repeats
 
 TRIALS_FOR_IMPORTANCE = 4
 
@@ -39,6 +40,25 @@ class RankedCandidate:
     @property
     def sd(self) -> float | None:
         return statistics.stdev(self.scores) if len(self.scores) > 1 else None
+
+
+@dataclass(frozen=True)
+class PairedScores:
+    """Scores that were all bootstrapped with the same draws of patients, so that any two can be subtracted."""
+
+    start: Estimate
+    trials: Mapping[int, Estimate]  # by number. A trial whose encoder is gone has none
+
+    def score(self, candidate: RankedCandidate) -> Estimate | None:
+        """The mean over its seeds."""
+        if any(trial.number not in self.trials for trial in candidate.trials):
+            return None
+        return mean_of_repeats([self.trials[trial.number] for trial in candidate.trials])
+
+    def gain(self, candidate: RankedCandidate, over: RankedCandidate | None = None) -> Estimate | None:
+        """Over another candidate, or else over the starting encoder."""
+        own, other = self.score(candidate), self.score(over) if over else self.start
+        return own - other if own and other else None
 
 
 def rank(trials: Sequence[Trial]) -> list[RankedCandidate]:

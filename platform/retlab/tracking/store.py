@@ -37,11 +37,11 @@ FINAL_ANSWERS = ("INVALID_PARAMETER_VALUE", "INVALID_STATE", "RESOURCE_DOES_NOT_
 
 
 class Unreachable(Exception):
-    """It may work later. Of a server the message is only the kind of error, since MLflow's may quote a password."""
+    """A request that may work later. A server's own message is left out, since it may quote a password."""
 
 
 class Refused(Unreachable):
-    """It will never work, as for a run that was deleted."""
+    """A request that will never work, as for a run that was deleted."""
 
 
 class Store:
@@ -67,16 +67,14 @@ class Store:
 
     def experiment_id(self, name: str) -> str:
         if name not in self._experiments:
-            database = sqlite_file()
-            artifacts = (database.parent / "mlartifacts").as_uri() if database else None
-            artifacts = f"{kept}/artifacts" if (kept := backup_folder()) else artifacts
             with _asking():
                 client = self.client
                 with _creation_lock():
                     found = client.get_experiment_by_name(name)
-                    number = (
-                        found.experiment_id if found else client.create_experiment(name, artifacts, EXPERIMENT_TAGS)
-                    )
+                    if found:
+                        number = found.experiment_id
+                    else:
+                        number = client.create_experiment(name, _artifacts_folder(), EXPERIMENT_TAGS)
             if found and found.lifecycle_stage == "deleted":
                 raise UserError(f"The MLflow experiment '{name}' was deleted. Set tracking.experiment to another name.")
             self._experiments[name] = number
@@ -91,7 +89,7 @@ class Store:
             found = self.client.get_run(self.known_ids.get(run, run))
         if found is None or found.info.lifecycle_stage != "active":
             with _asking():
-                experiments = [one.experiment_id for one in self.client.search_experiments()]
+                experiments = [experiment.experiment_id for experiment in self.client.search_experiments()]
                 found = next(iter(self.client.search_runs(experiments, f"tags.`{ALIAS}` = '{run}'")), None)
         if found:
             self.known_ids[run] = found.info.run_id
@@ -166,6 +164,7 @@ class Store:
 
 @contextlib.contextmanager
 def _asking() -> Iterator[None]:
+    """Sorts whatever a request to MLflow raises into `Refused` and `Unreachable`."""
     try:
         yield
     except Unreachable:
@@ -176,6 +175,14 @@ def _asking() -> Iterator[None]:
         code = getattr(error, "error_code", None)
         cause = first_line(error) if sqlite_file() else type(error).__name__
         raise (Refused(code) if code in FINAL_ANSWERS else Unreachable(cause)) from None
+
+
+def _artifacts_folder() -> str | None:
+    """A server chooses its own."""
+    if kept := backup_folder():
+        return f"{kept}/artifacts"
+    database = sqlite_file()
+    return (database.parent / "mlartifacts").as_uri() if database else None
 
 
 def _creation_lock() -> contextlib.AbstractContextManager[Any]:

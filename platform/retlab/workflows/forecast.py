@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -51,7 +50,10 @@ def speed_on(
     corpus: Corpus | None,
 ) -> Speed:
     """Measured on one device like those of the plan's workers."""
-    work = functools.partial(_speed, settings, per_pass, start, teachers, corpus)
+
+    def work(device: torch.device) -> Iterator[Speed]:
+        yield measure_speed(settings, device, per_pass, start, teachers, corpus)
+
     (speed,) = on_one_device(cluster, work, settings.train.device, "Timing a few steps", plan.cpus_per_worker)
     return speed
 
@@ -59,14 +61,3 @@ def speed_on(
 def roughly(seconds: float) -> str:
     minutes = max(1, round(seconds / 60))
     return f"{minutes} minute{'s' * (minutes > 1)}" if minutes < 120 else f"{minutes / 60:,.1f} hours"
-
-
-def _speed(
-    settings: PretrainSettings,
-    per_pass: int,
-    start: Encoder,
-    teachers: Mapping[str, Encoder],
-    corpus: Corpus | None,
-    device: torch.device,
-) -> Iterator[Speed]:
-    yield measure_speed(settings, device, per_pass, start, teachers, corpus)

@@ -23,7 +23,9 @@ ONLY_FOR_RESUMING = ("checkpoints", "start", "views", "ray-train")  # folders of
 
 
 @dataclass(frozen=True)
-class _Live:
+class _OpenLogs:
+    """Where a running trial's metrics go."""
+
     run: TrackedRun
     board: TrialBoard
     began: float
@@ -46,8 +48,8 @@ class SearchProgress:
         self.tracker, self.parent, self.advance = tracker, parent, advance
         self.proposer = Proposer(space, journal.trials)
         self.waiting = [trial for trial in journal.trials if trial.state == "running"]  # cut off by an earlier stop
-        self.live: dict[int, _Live] = {}
-        self.ended, self.failures = len(journal.trials) - len(self.waiting), 0
+        self.live: dict[int, _OpenLogs] = {}
+        self.ended, self.failures_shown = len(journal.trials) - len(self.waiting), 0
         self.best = max((trial.score for trial in journal.trials if trial.score is not None), default=-math.inf)
         advance(self.ended, "")
 
@@ -63,7 +65,7 @@ class SearchProgress:
         trial.mlflow_run_id = run.id
         self.journal.save(trial)
         board = TrialBoard(self.folder / f"tensorboard/{trial.name}", parameters, self.metric)
-        self.live[trial.number] = _Live(run, board, time.time())
+        self.live[trial.number] = _OpenLogs(run, board, time.time())
         return copy.deepcopy(trial)
 
     def observe(self, number: int, report: Report) -> bool:
@@ -121,8 +123,8 @@ class SearchProgress:
             if trial.score > self.best:
                 self.best = trial.score
                 self.parent.log_metrics({"best_so_far": self.best}, self.ended)
-        elif state == "failed" and (failures := self.failures + 1) <= FAILURES_SHOWN:
-            self.failures = failures
+        elif state == "failed" and self.failures_shown < FAILURES_SHOWN:
+            self.failures_shown += 1
             warn(f"{trial.name} failed, and the search goes on. {note}")
         live.run.end(MLFLOW_STATUS[state], note)
         live.board.close(succeeded=state == "finished")

@@ -28,9 +28,8 @@ from retlab.pretraining.start import starting_encoder
 from retlab.reports.search_findings import SearchFindings, training_findings
 from retlab.reports.search_report import shown_candidates
 from retlab.reports.terminal import progress_bar, say, warn
-from retlab.search.gains import PairedScores
 from retlab.search.journal import Report, Trial
-from retlab.search.ranking import RankedCandidate
+from retlab.search.ranking import PairedScores, RankedCandidate
 from retlab.search.space import Space
 from retlab.stats.bootstrap import Estimate
 from retlab.workflows.datasets import run_inputs
@@ -214,7 +213,7 @@ def _pretrain(trial: Trial, shared: _TrialInputs) -> Report:
 
 
 class _Relay:
-    """Stands in for MLflow, which only the search's driver writes to. A trial's pictures stay in its folder."""
+    """A trial's stand-in for MLflow. It sends metrics to the search's driver, and leaves pictures in the folder."""
 
     def __init__(self, trial: Trial) -> None:
         self.id = trial.mlflow_run_id or ""

@@ -7,9 +7,8 @@ from scipy.stats import ttest_rel, zscore
 
 from retlab.reports.search_findings import training_findings
 from retlab.reports.search_report import candidate_rows, search_report
-from retlab.search.gains import PairedScores
 from retlab.search.journal import Trial
-from retlab.search.ranking import rank
+from retlab.search.ranking import PairedScores, rank
 from retlab.search.space import load_space
 from retlab.stats.bootstrap import bootstrap
 

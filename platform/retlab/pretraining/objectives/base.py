@@ -16,7 +16,7 @@ from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.pretraining.stream import Columns, Term
 
-# `image`: the view, uint8 [N, S, S, 3]. `patches`: the same as [N, L, 3 * patch_size²].
+# `image`: the augmented photograph, uint8 [N, S, S, 3]. `patches`: the same as [N, L, 3 * patch_size²].
 # `visible` [N, K] and `masked` [N, L - K]: the patches that the student sees, and the others.
 # With `wants_second_image`, also `second_image`, `second_patches`, `second_visible` and `second_masked`.
 # The rest is what objectives ask for, in `teachers`, `stage` and `run_networks`.
@@ -63,7 +63,7 @@ class Objective(nn.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}  # of its own options, which arrive in `term.options`
 
     # A static method from the stream's rows to further columns. It runs in Ray Data's processes, on the augmented
-    # view, so it uses NumPy and not torch. A column `student_image` is shown to the student in place of `image`.
+    # image, so it uses NumPy and not torch. A column `student_image` is shown to the student in place of `image`.
     stage: Callable[[Columns, Term], Columns] | None = None
     stage_on_device: Callable[[Batch, Term], Batch] | None = None  # the same, for `train.views_on_device`
 

@@ -16,8 +16,8 @@ from retlab.pretraining.schedules import cosine
 from retlab.pretraining.stream import SECOND, Columns, Term
 
 
-def _teachers(term: Term, column: str) -> str:
-    """The name of that column of the image which the teacher sees."""
+def _teacher_column(term: Term, column: str) -> str:
+    """The teacher sees the second augmentation, if there is one for it."""
     return SECOND + column if term.settings.loss.hmi_second_image else column
 
 
@@ -30,12 +30,12 @@ class HighFrequency(Objective):
 
     @staticmethod
     def stage(rows: Columns, term: Term) -> Columns:
-        found = scores.token_scores(rows[_teachers(term, "image")], term.patch_size, term.settings.frequency)
+        found = scores.token_scores(rows[_teacher_column(term, "image")], term.patch_size, term.settings.frequency)
         return {"high_frequency": scores.top_tokens(found, term.settings.frequency.ratio)}  # [N, H]
 
     @staticmethod
     def stage_on_device(batch: Batch, term: Term) -> Batch:
-        found = on_device.token_scores(batch[_teachers(term, "image")], term.patch_size, term.settings.frequency)
+        found = on_device.token_scores(batch[_teacher_column(term, "image")], term.patch_size, term.settings.frequency)
         return {"high_frequency": on_device.top_tokens(found, term.settings.frequency.ratio)}
 
     def build(self) -> None:
@@ -45,7 +45,7 @@ class HighFrequency(Objective):
         self.hmi_critic = Critic(width, width, settings.model.critic_width, settings.loss.bound)
 
     def run_networks(self, tokens: Tensor, batch: Batch) -> Batch:
-        patches, chosen = batch[_teachers(self.term, "patches")], batch["high_frequency"]
+        patches, chosen = batch[_teacher_column(self.term, "patches")], batch["high_frequency"]
         with torch.no_grad():
             seen = encode(self.teacher, self.student.pixels(patches, chosen), chosen)
         return {"target": summary(self.teacher, seen)}  # [N, D]

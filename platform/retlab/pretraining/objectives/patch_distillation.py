@@ -11,7 +11,7 @@ from retlab.pretraining.regression import Regression
 
 
 class PatchDistillation(Objective):
-    """The visible tokens predict those of the starting encoder, which sees the whole view."""
+    """The visible tokens predict those of the starting encoder, which sees the whole image."""
 
     def build(self) -> None:
         self.start = self.student.start

@@ -13,14 +13,14 @@ from retlab.pretraining.stream import Columns, Term
 
 
 class PlantedLesions(Objective):
-    """Only the student sees the lesions. The other terms' targets come from the view without them."""
+    """Only the student sees the lesions. The other terms' targets come from the image without them."""
 
     @staticmethod
     def stage(rows: Columns, term: Term) -> Columns:
         kinds, share = term.settings.lesions.planted(), term.settings.loss.lesions_share
         images, masks = [], []
-        for view, random in zip(rows["image"], term.generators(rows), strict=True):
-            image, mask = plant(view, kinds, random, density=float(random.random() < share))
+        for clean, random in zip(rows["image"], term.generators(rows), strict=True):
+            image, mask = plant(clean, kinds, random, density=float(random.random() < share))
             images.append(image)
             masks.append(in_cells(mask, term.patch_size).reshape(len(kinds), -1).T)
         return {"student_image": np.stack(images), "lesions": np.stack(masks)}  # the second is [N, L, kinds]
