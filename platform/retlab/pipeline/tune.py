@@ -12,8 +12,8 @@ from ray.tune.logger import JsonLoggerCallback
 from retlab.cluster.connection import explained_failures
 from retlab.cluster.local_ray import environment
 from retlab.errors import UserError
+from retlab.io import migrations
 from retlab.io.storage import Location
-from retlab.pipeline.plain_tune import run_on_defaults  # noqa: F401
 from retlab.pipeline.trials import Trainable, from_config
 from retlab.pipeline.tune_hooks import CrashRecorder, JournalScheduler, JournalSearcher, TrialSource
 
@@ -59,6 +59,7 @@ def run_trials(trainable: Trainable, source: TrialSource, folder: Location) -> N
 
 def result_grid(folder: Location, metric: str) -> tune.ResultGrid:
     """Tune's own record of the trials that ended, over all the rounds and restarts of a search."""
+    migrations.provide_former_tune_module()
     rounds = []
     for name in folder.names():
         filesystem, path = (folder / name).arrow_path()

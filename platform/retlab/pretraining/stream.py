@@ -88,8 +88,3 @@ class Stages:
             numbers = [transform.as_numbers(photographs.shape[1]) for transform in transforms]
             return {"transform": np.stack(numbers), "shuffled": shuffled}
         return {"image": apply_transforms(photographs, transforms, train.oversampling), "shuffled": shuffled}
-
-    decode = read
-
-
-ViewStages = Stages
