@@ -127,6 +127,7 @@ def test_idrid_with_its_camera_size_copies(real_data, tmp_path):
     assert "Training Set/IDRiD_118.jpg" in detail
 
 
+@pytest.mark.exhaustive
 def test_rfmid2_and_its_camera_shortcut(real_data, tmp_path):
     source = linked(real_data / "rfmid2", tmp_path / "part", lambda number: number % 6 == 0 or number in (799, 887))
     out = Path(retlab.prepare(source, tmp_path / "out").out)

@@ -72,23 +72,17 @@ class Inventory:
 
 def take_inventory(source: Location, options: LabelOptions, mask_options: MaskOptions = NO_MASK_OPTIONS) -> Inventory:
     mask_folder = mask_options.folder
-    for folder in filter(None, (source, mask_folder)):
-        if not folder.is_dir():
-            raise UserError(f"{folder} is not a folder.{' Unpack it first.' * is_archive(folder.name)}")
-    if (source / RECORD).is_file() and (source / MANIFEST).is_file():
-        raise UserError(
-            f"{source} is a prepared dataset, which never changes. Prepare its source folder again instead."
-        )
-    is_mixed = mask_folder == source
-    if mask_folder and mask_folder.holds(source) and not is_mixed:
-        raise UserError(f"--masks {mask_folder} holds the photographs' folder. Give that one, or a folder of masks.")
+    _check_folders(source, mask_folder)
+    is_mixed = mask_folder == source  # the masks lie among the photographs
     files, links = source.files_and_links()
     images = find_photographs(source, files)
     if mask_folder and not is_mixed:
         images = [file for file in images if not mask_folder.holds(source / file.path)]
     strays = stray_masks(source, images, are_expected=is_mixed)
     sizes = {file.path: file.size for file in images if file.path not in strays}
-    index, largest_copy = PhotographIndex(list(sizes), source.name), functools.partial(_largest_copy, source, sizes)
+    index = PhotographIndex(list(sizes), source.name)
+    largest_copy = functools.partial(_largest_copy, source, sizes)
+
     packed = packed_photographs(source, files)
     tables = [file for file in files if file.path not in packed]
     value_map = ValueMap(_given_grids(options.maps))
@@ -122,7 +116,20 @@ def take_inventory(source: Location, options: LabelOptions, mask_options: MaskOp
     return Inventory(source, labelling, masks, mask_options, key, inputs)
 
 
+def _check_folders(source: Location, mask_folder: Location | None) -> None:
+    for folder in filter(None, (source, mask_folder)):
+        if not folder.is_dir():
+            raise UserError(f"{folder} is not a folder.{' Unpack it first.' * is_archive(folder.name)}")
+    if (source / RECORD).is_file() and (source / MANIFEST).is_file():
+        raise UserError(
+            f"{source} is a prepared dataset, which never changes. Prepare its source folder again instead."
+        )
+    if mask_folder and mask_folder.holds(source) and mask_folder != source:
+        raise UserError(f"--masks {mask_folder} holds the photographs' folder. Give that one, or a folder of masks.")
+
+
 def _largest_copy(source: Location, sizes: dict[str, int], paths: Sequence[str]) -> str | None:
+    """The largest of these files, if they all show one photograph."""
     signatures = []
     for path in paths:
         try:

@@ -27,7 +27,7 @@ MEANINGS = {
     "no-majority": "Photographs on which no label had more than half of the graders' votes. They keep a label.",
     "two-scales": "Columns of numbers that seem to be in two units.",
     "duplicate": "Copies of another photograph. Pre-training uses one of each group.",
-    "conflicting-labels": "Photographs whose copies, or whose rows in the table, disagree about a label.",
+    "conflicting-labels": "Photographs whose copies or rows disagree. For several rows each, give --grader or --visit.",
     "split-leak": "Copies that lie in different splits.",
     "patient-leak": "Photographs whose patient is in another split too.",
     "blank": "Blank or nearly black photographs. Pre-training leaves them out.",

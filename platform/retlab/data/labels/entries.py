@@ -42,6 +42,10 @@ class Entry:
     def patient(self) -> Spelling:
         return spelling_of(whole_number(self.fields.get("patient", "")))
 
+    @property
+    def has_labels(self) -> bool:
+        return any(cell for name, cell in self.fields.items() if name.startswith(LABEL))
+
 
 @dataclass(frozen=True)
 class Listing:
@@ -75,6 +79,7 @@ class Entries:
         rows = [entry for listing in listings for entry in listing.entries]
         self._respell(rows, "visit", lambda column: read_visits(column, self.paths))
         self._respell(rows, "grader", _one_spelling)
+        _refuse_blank_repeats(rows)
         self._add_by_file_name([listing for listing in listings if listing.column is not None])
         self._add_by_patient([listing for listing in listings if listing.column is None], patient_pattern)
         for listing in listings:
@@ -163,7 +168,7 @@ class Entries:
         self.found += labelled
 
         for entry in (entry for rows in by_patient.values() for entry in rows if id(entry) not in matched):
-            if any(cell for name, cell in entry.fields.items() if name.startswith(LABEL)):
+            if entry.has_labels:
                 self.problems.append(Problem("", "no-image", f"{entry.place} has no photograph of {_sitting(entry)}"))
         self.notes.append(
             f"{len({entry.path for entry in labelled})} of {len(self.paths)} photographs were matched to rows by "
@@ -277,6 +282,18 @@ def _one_spelling(column: Column) -> list[str]:
     """`Dr. Lee` and `dr lee` are one grader."""
     usual = commonest_spellings(Counter(column.cells), lambda cell: spelling_of(whole_number(cell)))
     return [usual[cell] for cell in column.cells]
+
+
+def _refuse_blank_repeats(rows: Sequence[Entry]) -> None:
+    """Some write a file, a patient or a visit only in its first row. The rows below would lose their votes."""
+    with_visits = {entry.patient for entry in rows if "visit" in entry.fields}
+    for entry in rows:
+        if entry.path or not entry.has_labels or entry.fields.keys().isdisjoint({"grader", "visit"}):
+            continue
+        if not entry.patient:
+            raise UserError(f"{entry.place} has labels, but no photograph or patient. Write that in every row.")
+        if "visit" not in entry.fields and entry.patient in with_visits:
+            raise UserError(f"{entry.place} has no visit, as its patient's other rows have. Write it in every row.")
 
 
 def _at_visit(path: str, sitter: Sitter, rows: Sequence[Entry], usual_visits: set[str]) -> list[Entry]:

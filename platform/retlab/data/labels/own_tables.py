@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from retlab.data.labels.entries import LABEL, Entry, Listing
+from retlab.data.labels.image_column import find_image_column, no_image_column
 from retlab.data.labels.matching import PhotographIndex, folders_of
-from retlab.data.labels.names import SPLITS, split_in_name, whole_number, without_suffix, words
+from retlab.data.labels.names import SPLITS, split_in_name, words
 from retlab.data.labels.patients import eye_in
 from retlab.data.labels.sheets import Sheet, fill_down, loose, no_such_column, to_sheet
 from retlab.data.labels.tables import Grid
@@ -17,8 +18,6 @@ from retlab.data.labels.values import LIST
 from retlab.data.tasks import KINDS, Kind
 from retlab.errors import UserError, some_of
 
-IMAGE_WORDS = {"image", "images", "img", "file", "filename", "filepath", "path", "photo", "photograph", "fundus"}
-NAME_WORDS = IMAGE_WORDS | {"id", "name", "no", "nr", "number", "code", "imageid", "imagename", "imgname"}
 USUAL_IMAGE_NAMES = ("id", "image", "image id", "image name", "file", "file name", "path")
 USUAL_NAMES = {
     "patient": tuple(
@@ -169,15 +168,15 @@ def _label_sheets(
     filled = [sheet for sheet in sheets if sheet.rows]
     if not filled:
         raise UserError(f"{sheets[0].grid.file.name} has no rows of labels.")
+    taken = [name for name in (*options.label_kinds, *options.keep, options.grader, options.visit) if name]
     used = []
     for sheet in () if options.eye_columns else filled:
-        if (image := _image_column(sheet, index, options)) is not None:
-            _refuse_rows_above_the_header(sheet, image, index)
+        if (image := find_image_column(sheet, index, options.image_column, taken)) is not None:
             used.append(LabelSheet(sheet, image, _role_columns(sheet, options)))
     if not used and not options.image_column:
         used = list(_sheets_by_patient(filled, options))
     if not used:
-        raise _names_no_photograph(filled, index, options)
+        raise no_image_column(filled, index, options.image_column)
     passed_over = [sheet for sheet in filled if all(sheet is not table.sheet for table in used)]
     notes += [f"{sheet.name} was passed over, since none of its columns names a photograph." for sheet in passed_over]
     return used
@@ -257,91 +256,6 @@ def _put_in_folders(entries: Sequence[Entry], table: LabelSheet, index: Photogra
         for folder in filter(None, (entry.fields[role] for role in roles)):
             if not set(folders_of(f"{folder}/")) <= set(folders_of(entry.path)):
                 entry.path = f"{folder}/{entry.path}"
-
-
-def _names_no_photograph(sheets: Sequence[Sheet], index: PhotographIndex, options: LabelOptions) -> UserError:
-    """Quotes the table beside the folder, so that the user sees how their names differ."""
-    photographs = f"a photograph in the folder, such as {some_of(index.paths, 3)}"
-    for sheet in sheets:
-        if options.image_column and (column := sheet.find([options.image_column])) is not None:
-            cell = next(filter(None, sheet.cells(column)), "")
-            return UserError(
-                f"In {sheet.name}, the column '{sheet.header[column]}' has cells such as \"{cell}\", and none names "
-                f"{photographs}. Check the folder, or make the cells match the file names."
-            )
-    number, row = sheets[0].rows[0]
-    cells = some_of(f'"{cell[:60]}"' for cell in row if cell)
-    return UserError(
-        f"No column of {sheets[0].grid.file.name} names {photographs}. Its row {number} has {cells}. "
-        "Check the folder and the table, or name the column with --image-column. "
-        "If it has a row for each patient, give --right-label and --left-label."
-    )
-
-
-def _image_column(sheet: Sheet, index: PhotographIndex, options: LabelOptions) -> int | None:
-    """The column that names most photographs, or None for a sheet that is about something else."""
-
-    def matches(column: int) -> set[str]:
-        return {named[0] for cell in set(sheet.cells(column)) if cell and (named := index.named(cell))}
-
-    if options.image_column:
-        if sheet.grid.sheet and sheet.find([options.image_column]) is None:
-            return None
-        column = sheet.require(options.image_column, "--image-column")
-        return column if matches(column) else None
-    spoken_for = {
-        sheet.find([name]) for name in (*options.label_kinds, *options.keep, options.grader, options.visit) if name
-    }
-    columns = [column for column in range(len(sheet.header)) if column not in spoken_for]
-    titled = [column for column in columns if _is_titled_as_images(sheet, column)]
-    found = {column: hits for column in columns if (hits := matches(column))}
-    # Where photographs are numbered, ages, scores and row numbers match some of them by chance.
-    if file_names := [column for column in columns if _holds_file_names(sheet.cells(column))]:
-        found = {column: hits for column, hits in found.items() if column in file_names}
-    found = {c: hits for c, hits in found.items() if c in titled or not _matches_by_chance(sheet, c, index, titled)}
-    if not found:
-        return None
-    most = max(map(len, found.values()))
-    rivals = [column for column, hits in found.items() if 2 * len(hits) > most]
-    if any(len(found[column]) == most for column in rivals if column in titled):
-        rivals = [column for column in rivals if column in titled]
-    rivals = [c for c in rivals if sheet.header[c]] or rivals
-    first = [index.named(cell) for cell in sheet.cells(rivals[0])]
-    if any([index.named(cell) for cell in sheet.cells(column)] != first for column in rivals[1:]):
-        raise UserError(
-            f"In {sheet.name}, the columns {some_of(repr(sheet.header[column]) for column in rivals)} all name "
-            "photographs. Choose one with --image-column. The table needs one row for each photograph."
-        )
-    return rivals[0]
-
-
-def _refuse_rows_above_the_header(sheet: Sheet, column: int, index: PhotographIndex) -> None:
-    top = [row[column] for number, row in sheet.grid.rows if number < sheet.rows[0][0] and len(row) > column]
-    for cell in top:
-        if _holds_file_names([cell]) or index.named(cell) or (cell == sheet.header[column] and cell.isdecimal()):
-            raise UserError(
-                f"{sheet.name} has no header: it starts with a photograph, '{cell}'. Add a row of column names."
-            )
-
-
-def _is_titled_as_images(sheet: Sheet, column: int) -> bool:
-    """As `image id` is, and `image quality` isn't. A few values over and over count a patient's shots instead."""
-    title, cells = set(words(sheet.header[column])), sheet.cells(column)
-    return title <= NAME_WORDS and bool(title & IMAGE_WORDS) and 3 * len(set(cells)) > len(cells)
-
-
-def _matches_by_chance(sheet: Sheet, column: int, index: PhotographIndex, titled: list[int]) -> bool:
-    """Numbers name photographs only if no column is titled so, and they are all different or titled as an ID."""
-    cells, title = list(filter(None, sheet.cells(column))), set(words(sheet.header[column]))
-    if not all(whole_number(cell).isdecimal() for cell in cells if index.named(cell)):
-        return False
-    is_an_id = bool(title & {"id"}) or (bool(title) and title <= NAME_WORDS)
-    is_outdone = any(len(set(sheet.cells(other))) >= len(set(cells)) for other in titled)
-    return is_outdone or not (is_an_id or (bool(sheet.header[column]) and len(set(cells)) == len(cells)))
-
-
-def _holds_file_names(cells: list[str]) -> bool:
-    return 2 * sum(without_suffix(cell) != cell for cell in cells) > len(cells)
 
 
 def _likely_labels(

@@ -60,7 +60,8 @@ def read_values(column: Column, as_text: bool = False) -> list[Any]:
     counts = column.present()
     markers = [cell for cell in counts if cell.casefold() in NOT_AVAILABLE]
     said = [cell for cell in counts if cell.casefold() not in NOT_AVAILABLE]
-    lists, numbers = list(filter(LIST.fullmatch, said)), {} if as_text else _number_texts(said)
+    lists = list(filter(LIST.fullmatch, said))
+    numbers = {} if as_text else _number_texts(said)
     meaning: dict[str, Any]
     if said and len(lists) == len(said):
         meaning = _lists(said)

@@ -233,6 +233,13 @@ def test_graders_are_kept_and_a_disputed_photograph_keeps_a_label(labelled):
     ]
 
 
+@pytest.mark.parametrize(("row", "message"), [(",1,Bo,1,1", "no photograph or patient"), ("7,,Bo,1,1", "no visit")])
+def test_a_graders_row_that_leaves_a_repeat_blank_is_refused(labelled, row, message):
+    table = ["patient,visit,by,OD grade,OS grade", "7,1,Ann,0,0", row]
+    with pytest.raises(UserError, match=f"row 3.*{message}"):
+        labelled("7_V1_OD.jpg", table, visit="visit", grader="by", **EYES)
+
+
 def test_lists_of_findings_are_voted_on_one_by_one(labelled):
     rows = "image,by,f a,1,x;y a,2,x a,3,x;z b,1,y b,2,y;z b,3,z"
     columns = labelled("a.jpg b.jpg", rows, grader="by", labels=("f:multilabel",)).columns
