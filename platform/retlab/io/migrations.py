@@ -36,11 +36,15 @@ IDENTITY_VERSION = "identity_version"  # a key among a record's inputs, which ne
 UNRECORDED_INPUTS = ("weights", "scored")  # nor did they write these
 
 
-def comparable_inputs(record: Record, inputs: Json) -> Json:
-    """A job's inputs as far as the record can tell them. What a release didn't record can't be made up for."""
-    if not record.is_from_earlier_release:
-        return inputs
-    return {key: unrefined(value) for key, value in inputs.items() if key not in UNRECORDED_INPUTS}
+def comparable_inputs(record: Record, inputs: Json) -> tuple[Json, Json]:
+    """A record's inputs and a job's, in one form. What a release didn't record is left out."""
+    stored = dict(record.inputs)
+    if record.is_from_earlier_release:
+        inputs = {key: unrefined(value) for key, value in inputs.items() if key not in UNRECORDED_INPUTS}
+        if record.kind == "fit" and "encoders" in inputs:  # ab6ba27 listed one again for each choice of its views
+            for side in (stored, inputs):
+                side["encoders"] = list(dict.fromkeys(side["encoders"]))
+    return {key: stored.get(key) for key in inputs}, inputs
 
 
 def was_default(record: Record, name: str, value: Any) -> bool:

@@ -20,8 +20,8 @@ from retlab.io.leases import LEASE_PREFIX, sole_writer
 from retlab.io.storage import PARTIAL_SUFFIX, Location
 
 RECORD = "retlab.json"
-FORMAT_VERSIONS = {"dataset": 1, "run": 1, "evaluation": 1, "search": 1, "analysis": 1, "replication": 1}
-FORMAT_VERSIONS |= {"fit": 1, "validation": 1, "similar": 1}
+KINDS = ("dataset", "run", "evaluation", "search", "analysis", "replication", "fit", "validation", "similar")
+FORMAT_VERSIONS = dict.fromkeys(KINDS, 1)
 PACKAGES = ("retlab", "ray", "torch", "timm", "kornia", "numpy", "pillow", "pyarrow", "scikit-learn", "mlflow")
 
 
@@ -49,13 +49,11 @@ class Record:
 
     def changes(self, inputs: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
         """The stored and the given value, by dotted name, wherever they differ. Only the given inputs are compared."""
-        comparable = migrations.comparable_inputs(self, json.loads(json.dumps(inputs)))
-        now = flatten(comparable)
+        stored, now = map(flatten, migrations.comparable_inputs(self, json.loads(json.dumps(inputs))))
         settings = {key: value for key, value in inputs.items() if isinstance(value, RecordedSettings)}
         defaults = flatten({key: value.defaults for key, value in settings.items()})
         given = flatten({key: value.given for key, value in settings.items()})
-        before = {name: default for name, default in defaults.items() if name in now}
-        before |= flatten({key: self.inputs.get(key) for key in comparable})
+        before = {name: default for name, default in defaults.items() if name in now} | stored
         changes = {}
         for name in sorted(before.keys() | now.keys()):
             is_unused_addition = name in inputs and name not in self.inputs and not now.get(name)
@@ -95,7 +93,8 @@ def existing_record(folder: Location, kind: str, inputs: Mapping[str, Any]) -> R
         paths = [entry.path for entry in folder.files()]
         if RECORD in paths:  # another job has just begun here
             return existing_record(folder, kind, inputs)
-        if folder.is_file() or any(not (p.endswith(PARTIAL_SUFFIX) or p.startswith(LEASE_PREFIX)) for p in paths):
+        foreign = [path for path in paths if not path.endswith(PARTIAL_SUFFIX) and not path.startswith(LEASE_PREFIX)]
+        if foreign or folder.is_file():
             raise UserError(f"{folder} already holds files that aren't a retlab {kind}. Choose another --out.")
         return None
     if record.kind != kind:
