@@ -16,11 +16,12 @@ from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
 from retlab.encoders.joined import INPUT
 from retlab.io.storage import Location
-from retlab.models.model import load_model
+from retlab.models.manifest import read_manifest
+from retlab.models.photographs import InputPhotograph
 from support import digest
 from support.models import tiny_vit
 
-QUICK = {"report.draws": 100, "choose.c_grid": [100, 3000], "choose.folds": 3, "report.errors": 1}
+QUICK = {"report.draws": 100, "choose.c_grid": [100, 3000], "choose.folds": 3, "choose.repeats": 2, "report.errors": 1}
 
 
 def read(file):
@@ -85,8 +86,8 @@ def test_predict_export_and_mlflow_give_the_reports_probabilities(fitted, clinic
     for asked in (files, pd.DataFrame({"path": files, "other": 1})):
         assert list(logged.predict(asked).spotted) == pytest.approx(list(reported.risk), abs=1e-4)
     session = onnxruntime.InferenceSession(retlab.export(result.model, "onnx", tmp_path / "m.onnx").out)
-    model = load_model(Location.of(result.model))
-    pixels = np.stack([INPUT.pixels(model.as_stored(Path(file).open("rb"))) for file in files])  # noqa: SIM115
+    manifest = read_manifest(Location.of(result.model))
+    pixels = np.stack([INPUT.pixels(InputPhotograph(file, Location.of(file)).read(manifest)[0]) for file in files])
     exported = session.run(None, {"images": (pixels / 255).astype(np.float32).transpose(0, 3, 1, 2)})[0]
     assert exported[:, 1] == pytest.approx(list(reported.risk), abs=1e-3)
 

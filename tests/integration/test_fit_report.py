@@ -11,14 +11,15 @@ from sklearn.metrics import roc_auc_score
 import retlab
 from support.models import tiny_vit
 
-QUICK = {"report.draws": 100, "choose.c_grid": [100], "choose.folds": 3}
+QUICK = {"report.draws": 100, "choose.c_grid": [100], "choose.folds": 3, "choose.repeats": 2}
 
 
 @pytest.fixture(scope="module")
 def study(clinic, elsewhere, tmp_path_factory):
     out = tmp_path_factory.mktemp("report") / "study"
     overrides = QUICK | {"separate_patient_ids": True}
-    return retlab.fit(elsewhere, "finding", out, encoder=tiny_vit(), external=clinic, overrides=overrides)
+    options = {"external": clinic, "covariate": ["site", "size"], "name": "Spots <b>"}
+    return retlab.fit(elsewhere, "finding", out, encoder=tiny_vit(), overrides=overrides, **options)
 
 
 def logged_files(result, folder):
@@ -36,7 +37,6 @@ def test_the_predictions_give_the_calls_the_counts_and_the_subgroups(study):
         predictions.assign(found=predictions.truth & predictions.called_positive).groupby(["role", "threshold"]).found
     )
     assert list(found.sum()) == list(thresholds.true_positives)
-    assert list(thresholds.role) == ["cross-validation"] * 3 + ["external"]
     assert "at the folds' thresholds" in study.answer
 
     external = predictions[predictions.role == "external"]
@@ -46,10 +46,35 @@ def test_the_predictions_give_the_calls_the_counts_and_the_subgroups(study):
     assert list(groups.query("role == 'external' and metric == 'auroc'").value) == pytest.approx(aurocs)
 
 
+def test_the_predictions_give_the_cross_validated_aurocs_with_and_without_the_covariates(study):
+    rows = pd.read_csv(Path(study.out) / "predictions.csv").query("role == 'cross-validation'")
+    aurocs = [roc_auc_score(rows.truth, rows[risk]) for risk in ("risk", "covariates_risk", "combined_risk")]
+    compared = pd.read_csv(Path(study.out) / "tables/covariates.csv")
+    assert list(compared.value) == pytest.approx([*aurocs, aurocs[2] - aurocs[1]])
+    assert study.cohorts[0]["auroc"] == pytest.approx(aurocs[0])
+    assert study.cohorts[0]["covariates_auroc"] > 0.95  # the size gives the finding away
+    assert "isn't shown to add to site and size" in study.answer
+
+
+def test_a_recalibrated_model_predicts_for_its_site_and_is_never_tested_there(study, clinic, tmp_path):
+    quick = {"report.draws": 100, "separate_patient_ids": True, "report.subgroups": [], "tracking.pictures": True}
+    site = retlab.validate(study.model, clinic, tmp_path / "site", recalibrate=True, overrides=quick)
+    assert [cohort["role"] for cohort in site.cohorts] == ["external", "recalibrated"]
+    assert site.cohorts[0]["auroc"] == pytest.approx(study.cohorts[1]["auroc"])
+    assert b"SECRET" in logged_files(site, tmp_path / "logged")["report.html"]  # as `tracking.pictures` asks
+
+    truth = pd.read_csv(Path(site.out) / "predictions.csv").query("role == 'external'").set_index("path").truth
+    rows = pd.read_csv(retlab.predict(site.model, clinic, tmp_path / "risks.csv").out).set_index("path")
+    assert rows.spotted.mean() == pytest.approx(truth.mean(), abs=0.01)
+    assert (rows.spotted >= rows.threshold)[truth == 1].mean() == pytest.approx(0.9, abs=0.02)
+    with pytest.raises(retlab.UserError, match="all 120 photographs"):
+        retlab.validate(site.model, clinic, tmp_path / "again", overrides=quick)
+
+
 def test_predict_gives_the_threshold_of_its_calls(study, elsewhere, tmp_path):
     rows = pd.read_csv(retlab.predict(study.model, elsewhere, tmp_path / "risks.csv").out)
     assert list(rows.spotted >= rows.threshold) == list(rows.prediction == "spotted")
-    assert rows.threshold[0] == pytest.approx(pd.read_csv(Path(study.out) / "tables/thresholds.csv").threshold[3])
+    assert rows.threshold[0] == pytest.approx(pd.read_csv(Path(study.out) / "tables/thresholds.csv").threshold.iloc[-1])
 
 
 def test_each_item_of_tripod_on_analysis_and_results_is_answered(study):
@@ -57,19 +82,15 @@ def test_each_item_of_tripod_on_analysis_and_results_is_answered(study):
     cells = re.findall(r'<tr><td class="text">(\d[\da-g, ]*)</td>', page.partition("<h2>TRIPOD+AI")[2])
     wanted = {"11", *(f"12{letter}" for letter in "abcdefg"), "13", "14", "15", "16", "21", "22", "23a", "23b", "24"}
     assert wanted <= set(", ".join(cells).split(", "))
-    assert "AUROC for spotted by site runs from" in page
+    assert "AUROC for Spots &lt;b&gt; by site runs from" in page
 
 
-def test_mlflow_gets_photographs_and_their_names_only_on_request(study, clinic, tmp_path):
+def test_mlflow_gets_photographs_and_their_names_only_on_request(study, tmp_path):
     assert "SECRET" in (Path(study.out) / "report.html").read_text()
     logged = logged_files(study, tmp_path / "unasked")
     assert {"report.html", "results.csv", "head.safetensors"} <= logged.keys()
     assert not {"predictions.csv", "photographs.parquet"} & logged.keys()
     assert not [name for name, content in logged.items() if b"SECRET" in content or b"image/jpeg" in content]
-
-    asked = {"report.draws": 100, "separate_patient_ids": True, "tracking.pictures": True}
-    checked = retlab.validate(study.model, clinic, tmp_path / "checked", overrides=asked)
-    assert b"SECRET" in logged_files(checked, tmp_path / "asked")["report.html"]
 
 
 def test_attentive_refuses_to_score_a_part_of_joined_views(clinic, tmp_path):

@@ -1,15 +1,27 @@
 """Synthetic eyes with a task of every kind."""
 
 import csv
+from types import SimpleNamespace
+
+import numpy as np
 
 import retlab
+from retlab.clinical.cohorts import EXTERNAL, ScoredCohort, labels_in
 from retlab.data.synthetic import synthetic_eye
+from retlab.evaluation.task_rules import find_task
 
 WORDS = ["clear", "spotted"]
 
 
 def eye(seed, diseased):
     return synthetic_eye(seed, 96, lesions=12 * diseased).image
+
+
+def scored(dataset, task, log_odds):
+    """All of a dataset, with made-up answers that are called at even odds."""
+    task, rows = find_task(dataset, task)[0], np.arange(len(log_odds))
+    labels, quality = labels_in(dataset, task, []), [SimpleNamespace(ungradable=False)] * len(rows)
+    return ScoredCohort(dataset.name, EXTERNAL, dataset, task, labels, rows, log_odds[:, None], np.zeros(1), quality)
 
 
 def labelled_dataset(folder, first_seed, count, official):

@@ -21,7 +21,7 @@ DECISION_RISKS = np.arange(1, 96) / 100
 
 
 @dataclass(frozen=True)
-class Figure:
+class Statistic:
     """A value with its 95% interval. A share also has its counts."""
 
     value: float = math.nan
@@ -31,7 +31,7 @@ class Figure:
     of: int | None = None
 
     @classmethod
-    def from_estimate(cls, estimate: Estimate) -> Figure:
+    def from_estimate(cls, estimate: Estimate) -> Statistic:
         return cls(estimate.value, *estimate.interval())
 
     @property
@@ -42,11 +42,14 @@ class Figure:
         return self.low <= value <= self.high
 
 
-def share(hits: Flags, units: Indices, overlap: float = 0) -> Figure:
+Statistics = dict[str, Statistic]
+
+
+def share(hits: Flags, units: Indices, overlap: float = 0) -> Statistic:
     """Its interval allows for photographs of one patient agreeing."""
     if not len(hits):
-        return Figure(count=0, of=0)
-    return Figure(*clustered_proportion(hits, units, len(hits) / (1 + overlap)), int(hits.sum()), len(hits))
+        return Statistic(count=0, of=0)
+    return Statistic(*clustered_proportion(hits, units, len(hits) / (1 + overlap)), int(hits.sum()), len(hits))
 
 
 def estimates(outcome: Outcome, units: int, draws: int, seed: int, regression: bool) -> dict[str, Estimate]:
@@ -65,7 +68,14 @@ def estimates(outcome: Outcome, units: int, draws: int, seed: int, regression: b
     return estimate_metrics("regression" if regression else "binary", [fit], cases, draws, seed, metrics)
 
 
-def operating_point(outcome: Outcome) -> dict[str, Figure]:
+def kappa(outcome: Outcome, draws: int, seed: int) -> Statistic:
+    """Of the calls against the truth."""
+    fit = FitPredictions(0, 0, np.arange(len(outcome)), outcome.truth[:, None], outcome.margin[:, None])
+    cases = np.unique(outcome.units, return_inverse=True)[1]
+    return Statistic.from_estimate(estimate_metrics("binary", [fit], cases, draws, seed)["kappa"])
+
+
+def operating_point(outcome: Outcome) -> Statistics:
     positive, called = outcome.truth == 1, outcome.margin > 0
     among = {"sensitivity": positive, "specificity": ~positive, "ppv": called, "npv": ~called}
     right = positive == called
@@ -73,32 +83,32 @@ def operating_point(outcome: Outcome) -> dict[str, Figure]:
     return found | {"prevalence": share(positive, outcome.units)}
 
 
-def at_prevalence(sensitivity: Figure, specificity: Figure, prevalence: float) -> dict[str, Figure]:
+def at_prevalence(sensitivity: Statistic, specificity: Statistic, prevalence: float) -> Statistics:
     """By Bayes' rule. Each end takes that end of both intervals, which errs on the wide side."""
-    found, cleared = (np.array([one.value, one.low, one.high]) for one in (sensitivity, specificity))
+    found, cleared = (np.array([rate.value, rate.low, rate.high]) for rate in (sensitivity, specificity))
     hits, passes = prevalence * found, (1 - prevalence) * cleared
     with np.errstate(invalid="ignore"):
         ppv, npv = hits / (hits + 1 - prevalence - passes), passes / (passes + prevalence - hits)
-    return {"ppv_at_prevalence": Figure(*ppv.tolist()), "npv_at_prevalence": Figure(*npv.tolist())}
+    return {"ppv_at_prevalence": Statistic(*ppv.tolist()), "npv_at_prevalence": Statistic(*npv.tolist())}
 
 
-def risk_calibration(outcome: Outcome) -> dict[str, Figure]:
+def risk_calibration(outcome: Outcome) -> Statistics:
     """The slope is 1 and the intercept 0 for risks that are right (Cox 1958). The intercept's slope is fixed at 1."""
     odds, ones = outcome.log_odds, np.ones(len(outcome))
     return {
         "calibration_slope": _logistic(outcome, np.c_[odds, ones], 0 * odds),
         "calibration_intercept": _logistic(outcome, ones[:, None], odds),
-        "mean_risk": Figure(float(expit(odds).mean())),
-        "brier": Figure(float(np.mean((expit(odds) - outcome.truth) ** 2))),
+        "mean_risk": Statistic(float(expit(odds).mean())),
+        "brier": Statistic(float(np.mean((expit(odds) - outcome.truth) ** 2))),
     }
 
 
-def risk_groups(outcome: Outcome) -> list[tuple[float, Figure]]:
+def risk_groups(outcome: Outcome) -> list[tuple[float, Statistic]]:
     """For equally large groups by predicted risk, the mean of that and the share that is positive."""
     count = int(np.clip(len(outcome) // PER_RISK_GROUP, 1, RISK_GROUPS))
     groups = np.array_split(np.argsort(outcome.log_odds, kind="stable"), count)
     risks = expit(outcome.log_odds)
-    return [(float(risks[one].mean()), share(outcome.truth[one] == 1, outcome.units[one])) for one in groups]
+    return [(float(risks[rows].mean()), share(outcome.truth[rows] == 1, outcome.units[rows])) for rows in groups]
 
 
 def net_benefit(outcome: Outcome) -> tuple[Floats, Floats]:
@@ -108,7 +118,7 @@ def net_benefit(outcome: Outcome) -> tuple[Floats, Floats]:
     return (worth * (expit(outcome.log_odds)[:, None] >= DECISION_RISKS)).mean(0), worth.mean(0)
 
 
-def _logistic(outcome: Outcome, inputs: Floats, offset: Floats) -> Figure:
+def _logistic(outcome: Outcome, inputs: Floats, offset: Floats) -> Statistic:
     """The first coefficient, with a sandwich interval over cases. Undefined where the classes don't overlap."""
     truth, coefficients = outcome.truth, np.zeros(inputs.shape[1])
     for _ in range(200):  # Newton's method, with its steps capped
@@ -119,11 +129,11 @@ def _logistic(outcome: Outcome, inputs: Floats, offset: Floats) -> Figure:
         coefficients += step / max(1, np.abs(inputs @ step).mean())
         if np.abs(step).max() < 1e-8:
             break
-    cases = min(len(np.unique(outcome.units[truth == side])) for side in (0, 1))
+    cases = outcome.rarer_cases
     if np.abs(step).max() >= 1e-8 or not cases or np.abs(truth - risks).max() < 1e-6:
-        return Figure()
+        return Statistic()
     if cases < LEAST_CASES:
-        return Figure(float(coefficients[0]))
+        return Statistic(float(coefficients[0]))
     error = math.sqrt((1 + outcome.overlap) * np.sum(np.bincount(outcome.units, scores @ inverse[0]) ** 2))
     half = float(stdtrit(cases - 1, (1 + CONFIDENCE) / 2)) * error
-    return Figure(value := float(coefficients[0]), value - half, value + half)
+    return Statistic(value := float(coefficients[0]), value - half, value + half)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from retlab.clinical.cohorts import Answered
+from retlab.clinical.cohorts import ScoredCohort
 from retlab.clinical.performance import operating_point
 from retlab.stats.bootstrap import Floats
 
@@ -36,24 +36,34 @@ class Difference:
     @property
     def word(self) -> str:
         """Empty for a small difference."""
-        return WORDS[self.measurement][self.above > self.below] * (max(self.below, self.above) > NOTABLE_SHARE)
+        is_notable = max(self.below, self.above) > NOTABLE_SHARE
+        return WORDS[self.measurement][self.above > self.below] if is_notable else ""
 
 
-def profile_of(development: Answered) -> dict[str, Any]:
+def profile_of(development: ScoredCohort) -> dict[str, Any]:
     """For `model.json`. It holds nothing of any one photograph."""
-    outcomes = [one for one in development.outcomes if len(one) and development.task.kind != "regression"]
+    measured = _measured(development)
     return {
         **asdict(development.headcount),
         "ungradable": int(development.ungradable.sum()),
-        "measurements": {name: np.quantile(one, QUANTILES).tolist() for name, one in _measured(development).items()},
-        "out_of_fold": {
-            outcome.name: {name: asdict(figure) for name, figure in operating_point(outcome).items() if figure.of}
-            for outcome in outcomes
-        },
+        "measurements": {name: np.quantile(values, QUANTILES).tolist() for name, values in measured.items()},
+        "out_of_fold": out_of_fold_rates(development),
     }
 
 
-def differences(cohort: Answered, profile: Mapping[str, Any]) -> Iterator[Difference]:
+def out_of_fold_rates(cohort: ScoredCohort) -> dict[str, Any]:
+    """Each outcome's operating point, which another cohort's is compared with."""
+    return {
+        outcome.name: {name: asdict(rate) for name, rate in operating_point(outcome).items() if rate.of}
+        for outcome in cohort.outcomes
+        if len(outcome) and cohort.task.kind != "regression"
+    }
+
+
+def differences(cohort: ScoredCohort, profile: Mapping[str, Any] | None) -> Iterator[Difference]:
+    """A model from `evaluate` has no profile."""
+    if profile is None:
+        return
     for name, values in _measured(cohort).items():
         low, _, high = usual = tuple(profile["measurements"][name])
         slack = 0.02 * abs(high)  # one camera's photographs hardly differ in size or cropping
@@ -61,6 +71,6 @@ def differences(cohort: Answered, profile: Mapping[str, Any]) -> Iterator[Differ
         yield Difference(name, usual, float(np.median(values)), below, above)
 
 
-def _measured(cohort: Answered) -> dict[str, Floats]:
-    found = {name: np.array([getattr(one, name) for one in cohort.quality]) for name in list(WORDS)[:-1]}
+def _measured(cohort: ScoredCohort) -> dict[str, Floats]:
+    found = {name: np.array([getattr(quality, name) for quality in cohort.quality]) for name in list(WORDS)[:-1]}
     return found | {"width in pixels": cohort.dataset.manifest["width"].to_numpy()[cohort.rows].astype(float)}

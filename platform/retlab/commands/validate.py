@@ -1,35 +1,33 @@
-"""`retlab validate`: a saved model on new cohorts. Nothing is fitted."""
+"""`retlab validate`: a saved model on new cohorts. The model itself is never changed."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from retlab.clinical.assessment import assess, subgroup_warnings
 from retlab.clinical.cohorts import labels_in
-from retlab.clinical.findings import Findings
+from retlab.clinical.findings import StudyFindings
+from retlab.clinical.recalibration import recalibrate_on, require_enough_cases
 from retlab.cluster.connection import Cluster
-from retlab.config.common import PrepareSettings
 from retlab.config.fit import ValidateSettings
 from retlab.config.loading import Overrides, resolve
-from retlab.data.dataset import Dataset
-from retlab.data.provenance import Provenance
-from retlab.data.stored_provenance import provenance_of_model
+from retlab.data.provenance import Provenance, describe_photographs, provenance_of_model, record_training
 from retlab.data.tasks import Task
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, provenance_warnings
+from retlab.evaluation.cohorts import NO_ROWS, Cohort, by_name, labelled_rows
 from retlab.evaluation.overlap import Overlap, scored_identity
-from retlab.evaluation.plan import distinct_names
-from retlab.io import workspace
+from retlab.evaluation.splits import Fold, Splits
+from retlab.io import migrations, workspace
 from retlab.io.records import existing_record, read_record
 from retlab.io.storage import PathLike
-from retlab.models.model import load_model, model_folder, model_identity
+from retlab.models.folders import model_folder, model_identity
+from retlab.models.loading import load_classifier
+from retlab.models.writing import write_model
 from retlab.workflows.datasets import open_data
-from retlab.workflows.earlier_jobs import refuse_newer_model
 from retlab.workflows.jobs import Job, Summary, run_job
-from retlab.workflows.study import NewCohort, StudyResult, answer, as_plan, check_cohorts, publish
+from retlab.workflows.study import MODEL, StudyPlan, StudyResult, publish, score_external
 
 SAME_SOURCE = "Those that are left may come from the same source, and then this is no external test."
 
@@ -41,59 +39,77 @@ def validate(
     *,
     task: Sequence[str] | str = (),
     encoder: Encoder | PathLike | None = None,
+    recalibrate: bool = False,
     overrides: Overrides = None,
 ) -> StudyResult:
-    """Test a model on each dataset. `task` names the label, or gives the rule, that matches the model's there."""
+    """Test a model on each dataset. `task` names the label, or gives the rule, that matches the model's there.
+
+    `recalibrate` also writes a copy of the model, with its calibration and threshold from the one dataset.
+    """
     settings, sources, saved = resolve(ValidateSettings, overrides), workspace.sources(data), model_folder(model)
     if not sources:
         raise UserError("Give at least one --data.")
+    if recalibrate and len(sources) > 1:
+        raise UserError("--recalibrate makes a model for one site, so give it one --data.")
     folder = workspace.output(out, outside=[*sources, saved])
     earlier = existing_record(folder, "validation", {"settings": settings.decisive()})
-    loaded = load_model(saved, encoder)
-    refuse_newer_model(folder, earlier, loaded)
+    loaded = load_classifier(saved, encoder)
+    migrations.refuse_refitted_model(folder, earlier, saved)
+    as_trained = loaded.manifest.prepare.model_copy(update=settings.prepare.model_dump(exclude_unset=True))
     with Cluster(settings=settings.cluster) as cluster:
-        as_trained = PrepareSettings(**loaded.about["prepare"] | settings.prepare.model_dump(exclude_unset=True))
         datasets = [
             open_data(cluster, source, settings.prepare if read_record(source) else as_trained, earlier)
             for source in sources
         ]
-        check_cohorts(datasets, loaded.about["prepare"], settings)
+        plan = StudyPlan(by_name(datasets), settings)
+        plan.check(loaded.manifest.prepare.crop_to_field)
         provenance = provenance_of_model(saved, datasets) | loaded.encoder.provenance
-        overlap = Overlap(settings, earlier)
-        cohorts = [
-            _unseen_cohort(name, dataset, loaded.task, workspace.several(task), provenance, overlap)
-            for name, dataset in zip(distinct_names([dataset.name for dataset in datasets]), datasets, strict=True)
-        ]
-        plan = as_plan(loaded.task, cohorts)
+        _add_cohorts(plan, loaded.task, workspace.several(task), provenance, Overlap(settings, earlier))
+        if recalibrate:
+            require_enough_cases(plan.cohorts[0], datasets[0])
 
         def work(job: Job) -> Summary:
-            assessments = [assess(answer(cluster, loaded, cohort, settings), settings) for cohort in cohorts]
+            cohorts = [score_external(cluster, loaded, plan, name) for name in plan.datasets]
+            if recalibrate:
+                site_model, out_of_fold = recalibrate_on(cohorts[0], loaded, settings.seed)
+                described = describe_photographs(out_of_fold.dataset).take(out_of_fold.rows)
+                write_model(folder / MODEL, site_model, record_training(folder, described, provenance, labelled=True))
+                cohorts.append(out_of_fold)
+            assessments = [assess(cohort, settings) for cohort in cohorts]
             warnings = [
-                *overlap.warnings,
-                *([SAME_SOURCE] if overlap.warnings else []),
+                *plan.warnings,
                 *provenance_warnings(plan, "the model", provenance, settings.separate_patient_ids),
                 *audit_warnings(plan),
                 *subgroup_warnings(assessments, settings.report.draws),
             ]
-            return publish(job, Findings(loaded.about, loaded.task, assessments, settings, warnings), saved)
+            findings = StudyFindings(
+                loaded.manifest,
+                assessments,
+                settings,
+                warnings,
+                site_model=site_model.manifest if recalibrate else None,
+            )
+            return publish(job, findings, folder / MODEL if recalibrate else saved)
 
         inputs = {
             "settings": settings.decisive(),
             "model": model_identity(saved),
             "weights": loaded.encoder.fingerprint,
-            "task": [cohort.label for cohort in cohorts],
+            "task": [labels.name for labels in plan.labels.values()],
             "data": [dataset.fingerprint for dataset in datasets],
             "scored": list(scored_identity(plan).values()),
+            "recalibrate": recalibrate or None,
         }
-        return StudyResult(
-            str(folder), **run_job(folder, "validation", inputs, work, tracker=settings.tracking.experiment)
-        )
+        summary = run_job(folder, "validation", inputs, work, tracker=settings.tracking.experiment)
+    return StudyResult(str(folder), **summary)
 
 
-def _unseen_cohort(
-    name: str, dataset: Dataset, task: Task, asked: Sequence[str], provenance: Provenance, overlap: Overlap
-) -> NewCohort:
-    """The labelled photographs, without those of the patients behind the model."""
-    label, targets = labels_in(dataset, task, asked)
-    labelled = np.flatnonzero(~np.isnan(targets).all(1))
-    return NewCohort(name, dataset, label, targets, overlap.unseen(name, dataset, labelled, {"the model": provenance}))
+def _add_cohorts(plan: StudyPlan, task: Task, asked: Sequence[str], provenance: Provenance, overlap: Overlap) -> None:
+    """Each dataset's labelled photographs are tested, apart from those of the patients behind the model."""
+    for name, dataset in plan.datasets.items():
+        plan.labels[name] = labels = labels_in(dataset, task, asked)
+        unseen = overlap.unseen(name, dataset, labelled_rows(labels.targets), {"the model": provenance})
+        only_tested = Splits([Fold(NO_ROWS, NO_ROWS, unseen)], official=True, dropped=0)
+        plan.cohorts.append(Cohort(name, task, labels.targets, only_tested))
+    if overlap.warnings:
+        plan.warnings += [*overlap.warnings, SAME_SOURCE]

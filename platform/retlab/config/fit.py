@@ -39,6 +39,8 @@ class ChoiceSettings(Section):
 
     folds: Annotated[int, Field(ge=2)] = 5
     """Folds of that cross-validation, and of the outer one where there is no test split."""
+    repeats: PositiveInt | None = None
+    """Times that it is repeated, with other folds. Unset, 25 for up to 160 photographs, and fewer for more."""
     sizes: Several[PositiveInt] = ()
     """Image sizes. Unset, each encoder's own, and 224 for the default one."""
     c_grid: Annotated[Several[PositiveFloat], Field(min_length=1)] = (10, 30, 100, 300, 1e3, 3e3, 1e4, 3e4, 1e5)

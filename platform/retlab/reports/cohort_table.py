@@ -8,17 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from retlab.clinical.cohorts import CROSS_VALIDATION, Answered, describing_columns
-from retlab.clinical.findings import Findings
+from retlab.clinical.cohorts import CROSS_VALIDATION, ScoredCohort, describing_columns
+from retlab.clinical.findings import StudyFindings
+from retlab.clinical.outcomes import class_titles
 from retlab.evaluation.subgroups import SMALLEST_CELL, UNKNOWN, is_quantity, subgroups
+from retlab.reports.formats import percent
 
 Line = tuple[str, str]  # a row's name, and its cell for one cohort
 FEW = f"fewer than {SMALLEST_CELL} patients"
 
 
-def cohort_table(findings: Findings) -> list[list[str]]:
+def cohort_table(findings: StudyFindings) -> list[list[str]]:
     """A header, and a column for each cohort. Each cell says whether it counts patients or photographs."""
-    cohorts = [assessment.cohort for assessment in findings.assessments]
+    cohorts = [assessment.cohort for assessment in findings.tests]
     if findings.development and cohorts[0].role != CROSS_VALIDATION:
         cohorts.insert(0, findings.development)
     columns = [dict(_outcome_lines(cohort)) for cohort in cohorts]
@@ -35,17 +37,19 @@ def cohort_table(findings: Findings) -> list[list[str]]:
     return [["", *(cohort.title for cohort in cohorts)], *rows]
 
 
-def _outcome_lines(cohort: Answered) -> Iterator[Line]:
-    task, truth, headcount = cohort.task, cohort.targets[cohort.rows], cohort.headcount
+def _outcome_lines(cohort: ScoredCohort) -> Iterator[Line]:
+    task, truth, headcount = cohort.task, cohort.truth, cohort.headcount
     yield "Photographs", str(headcount.photographs)
     yield "Patients", str(headcount.patients or UNKNOWN)
+    if headcount.visits:
+        yield "Visits", str(headcount.visits)
     if headcount.patients and headcount.without_patient:
         yield "Photographs with no patient ID", str(headcount.without_patient)
     if task.kind == "regression":
         yield f"{task.name}, median (quartiles)", _spread(truth[:, 0].tolist(), "photographs", len(set(cohort.units)))
-    for index, name in enumerate(task.classes):
+    for index, title in enumerate(class_titles(task)):
         labels, wanted = (truth[:, index], 1) if task.kind == "multilabel" else (truth[:, 0], index)
-        yield f"{task.name}: {name}", _share(np.sum(labels == wanted), np.sum(~np.isnan(labels)), "photographs")
+        yield title, _share(np.sum(labels == wanted), np.sum(~np.isnan(labels)), "photographs")
     patients = cohort.dataset.manifest["patient"].to_pylist()
     for outcome in cohort.outcomes if task.kind != "regression" else ():
         if len(merged := outcome.merged(patients, worst=True)):
@@ -53,7 +57,7 @@ def _outcome_lines(cohort: Answered) -> Iterator[Line]:
     yield "Flagged as ungradable", _share(cohort.ungradable.sum(), headcount.photographs, "photographs")
 
 
-def _column_lines(cohort: Answered, column: str) -> Iterator[Line]:
+def _column_lines(cohort: ScoredCohort, column: str) -> Iterator[Line]:
     """What is the same in all of a patient's photographs, such as the sex, is counted once for each patient."""
     manifest, rows = cohort.dataset.manifest, cohort.rows.tolist()
     if is_numeric := is_quantity(cohort.dataset, column):
@@ -84,7 +88,7 @@ def _column_lines(cohort: Answered, column: str) -> Iterator[Line]:
 
 
 def _share(count: Any, total: Any, unit: str) -> str:
-    return f"{count:.0f} ({100 * count / total:.1f}% of {total} {unit})" if total else "not labelled"
+    return f"{count:.0f} ({percent(count / total)} of {total} {unit})" if total else "not labelled"
 
 
 def _spread(values: Sequence[float], unit: str, patients: int) -> str:

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from retlab.clinical.assessment import Assessment, Breakdown, Figures
+from retlab.clinical.assessment import Assessment, Breakdown
 from retlab.clinical.outcomes import Outcome
-from retlab.clinical.performance import DECISION_RISKS, Figure, net_benefit, risk_groups
+from retlab.clinical.performance import DECISION_RISKS, Statistics, net_benefit, risk_groups
 from retlab.reports.figures import Drawing, colour
+from retlab.reports.formats import number
 from retlab.reports.study_tables import roc_points
-from retlab.reports.study_text import number
+from retlab.reports.study_text import TITLES, estimate
 
 GUIDE: Any = {"color": "#999999", "linestyle": ":", "linewidth": 1}
 BOX: Any = {"boxstyle": "round,pad=0.5", "facecolor": "#eaf3fb", "edgecolor": colour(0)}
 ARROW: Any = {"arrowstyle": "->", "color": "#555555", "shrinkA": 0, "shrinkB": 0}
 SQUARE = (3.4, 3.4)
-TITLES = {"auroc": "AUROC", "mae": "Mean absolute error", "r2": "R²"}
 
 
 def flow_chart(name: str, steps: Sequence[tuple[str, int]]) -> Drawing:
@@ -41,7 +41,7 @@ def flow_chart(name: str, steps: Sequence[tuple[str, int]]) -> Drawing:
 
 def curves(assessment: Assessment, outcome: Outcome) -> dict[str, Drawing]:
     """Each is a file of its own, since journals ask for that."""
-    panels: dict[str, Callable[[Any, Outcome, Figures], None]] = {"agreement": _agreement}
+    panels: dict[str, Callable[[Any, Outcome, Statistics], None]] = {"agreement": _agreement}
     if assessment.cohort.task.kind != "regression":
         panels = {"roc": _roc, "calibration": _calibration, "decision-curve": _decision_curve}
     drawings = {name: Drawing() for name in panels}
@@ -51,48 +51,48 @@ def curves(assessment: Assessment, outcome: Outcome) -> dict[str, Drawing]:
     return drawings
 
 
-def forest_plot(breakdowns: Sequence[Breakdown], everyone: Figures) -> Drawing:
+def forest_plot(breakdowns: Sequence[Breakdown], everyone: Statistics) -> Drawing:
     groups = [
-        (_short(f"{part.column}: {value}") + f" ({size})", figures, index)
+        (_short(f"{part.column}: {value}") + f" ({size})", found, index)
         for index, part in enumerate(breakdowns)
-        for value, (size, figures) in part.groups.items()
+        for value, (size, found) in part.groups.items()
     ]
     metrics = list(breakdowns[0].p_values)
     with (drawing := Drawing())(len(metrics), size=(3.3, 0.8 + 0.24 * len(groups)), kind="svg") as axes:
         for axis, metric in zip(axes, metrics, strict=True):
             axis.axvline(everyone[metric].value, **GUIDE)
-            for place, (_, figures, index) in enumerate(groups):
-                axis.plot([figures[metric].low, figures[metric].high], [place] * 2, color=colour(index))
-                axis.plot(figures[metric].value, place, "s", color=colour(index), markersize=4)
+            for place, (_, found, index) in enumerate(groups):
+                axis.plot([found[metric].low, found[metric].high], [place] * 2, color=colour(index))
+                axis.plot(found[metric].value, place, "s", color=colour(index), markersize=4)
             axis.locator_params(axis="x", nbins=4)
-            axis.set_yticks(range(len(groups)), [name * (axis is axes[0]) for name, *_ in groups])
+            axis.set_yticks(range(len(groups)), [name if axis is axes[0] else "" for name, *_ in groups])
             axis.set(ylim=(len(groups) - 0.5, -0.5), xlabel=TITLES.get(metric, metric.capitalize()))
     return drawing
 
 
-def _roc(axis: Any, outcome: Outcome, figures: Figures) -> None:
+def _roc(axis: Any, outcome: Outcome, found: Statistics) -> None:
     points = roc_points(outcome)
     axis.plot([0, 1], [0, 1], **GUIDE)
-    axis.plot([1 - one["specificity"] for one in points], [one["sensitivity"] for one in points], color=colour(0))
-    at_threshold = 1 - figures["specificity"].value, figures["sensitivity"].value
+    axis.plot([1 - row["specificity"] for row in points], [row["sensitivity"] for row in points], color=colour(0))
+    at_threshold = 1 - found["specificity"].value, found["sensitivity"].value
     axis.plot(*at_threshold, "o", color=colour(1), label="the model's calls")
     axis.legend(frameon=False, loc="lower right")
-    axis.set(xlabel="1 - specificity", ylabel="Sensitivity", title=f"AUROC {number(figures['auroc'])}")
+    axis.set(xlabel="1 - specificity", ylabel="Sensitivity", title=f"AUROC {estimate(found['auroc'])}")
 
 
-def _calibration(axis: Any, outcome: Outcome, figures: Figures) -> None:
+def _calibration(axis: Any, outcome: Outcome, found: Statistics) -> None:
     axis.plot([0, 1], [0, 1], **GUIDE)
     counts, edges = np.histogram(expit(outcome.log_odds), 40, (0, 1))
     axis.stairs(0.12 * counts / counts.max(), edges, fill=True, color="#d8dde4", label="how many have each risk")
-    groups: list[tuple[float, Figure]] = risk_groups(outcome)
-    axis.vlines([risk for risk, _ in groups], *zip(*((one.low, one.high) for _, one in groups), strict=True), colour(0))
-    axis.plot(*zip(*((risk, one.value) for risk, one in groups), strict=True), "o-", color=colour(0), markersize=4)
-    slope, intercept = (figures[f"calibration_{name}"].value for name in ("slope", "intercept"))
-    title = f"Slope {slope:.2f}, intercept {intercept:.2f}".replace("nan", "undefined")
+    risks, observed = zip(*risk_groups(outcome), strict=True)
+    axis.vlines(risks, [share.low for share in observed], [share.high for share in observed], colour(0))
+    axis.plot(risks, [share.value for share in observed], "o-", color=colour(0), markersize=4)
+    slope, intercept = (number(found[f"calibration_{name}"].value, ".2f") for name in ("slope", "intercept"))
+    title = f"Slope {slope}, intercept {intercept}"
     axis.set(xlabel="Predicted risk", ylabel="Share that is positive", title=title)
 
 
-def _decision_curve(axis: Any, outcome: Outcome, _: Figures) -> None:
+def _decision_curve(axis: Any, outcome: Outcome, _: Statistics) -> None:
     model, everyone = net_benefit(outcome)
     axis.plot(DECISION_RISKS, model, color=colour(0), label="by the model's risk")
     axis.plot(DECISION_RISKS, everyone, color=colour(1), linewidth=1, label="on everyone")
@@ -102,10 +102,10 @@ def _decision_curve(axis: Any, outcome: Outcome, _: Figures) -> None:
     axis.set(xlabel="Risk at which one would act", ylabel="Net benefit", ylim=(-top / 8, top), title="Decision curve")
 
 
-def _agreement(axis: Any, outcome: Outcome, figures: Figures) -> None:
+def _agreement(axis: Any, outcome: Outcome, found: Statistics) -> None:
     axis.axline((outcome.truth.mean(),) * 2, slope=1, **GUIDE)
     axis.plot(outcome.truth, outcome.log_odds, ".", color=colour(0), alpha=0.5, markersize=4)
-    axis.set(xlabel=f"True {_short(outcome.name)}", ylabel="Predicted", title=f"R² {number(figures['r2'])}")
+    axis.set(xlabel=f"True {_short(outcome.name)}", ylabel="Predicted", title=f"R² {estimate(found['r2'])}")
 
 
 def _short(text: str) -> str:

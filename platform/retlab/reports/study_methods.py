@@ -6,10 +6,13 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from retlab.clinical.cohorts import EXTERNAL
-from retlab.clinical.findings import Findings
+from retlab.clinical.cohorts import CROSS_VALIDATION, EXTERNAL
+from retlab.clinical.findings import StudyFindings
+from retlab.data.labels.graders import TIES
 from retlab.evaluation.subgroups import is_cluster
-from retlab.reports.study_text import on_whom, what_it_does
+from retlab.models.manifest import ClassifierManifest
+from retlab.reports.formats import number, p_value
+from retlab.reports.study_text import TITLES, on_whom, what_it_does
 from retlab.stats.metrics import is_one_of_many
 
 LEFT_TO_AUTHORS = (
@@ -19,44 +22,32 @@ LEFT_TO_AUTHORS = (
 )
 
 
-def methods(findings: Findings) -> dict[str, str]:
+def methods(findings: StudyFindings) -> dict[str, str]:
     """Its sentences, by topic and in order."""
-    about, kind, report = findings.about, findings.task.kind, findings.settings.report
-    prepare, versions = about["prepare"], about["provenance"]
-    cropped = "cropped to the field of view and " * prepare["crop_to_field"]
-    measures = (
-        "mean absolute error and R²"
-        if kind == "regression"
-        else "AUROC, sensitivity, specificity, predictive values, calibration slope and intercept, and net benefit"
-    )
-    merged = "highest risk" if report.patient_score == "worst" and kind != "regression" else "mean score"
-    has_patients = any(one.cohort.headcount.patients for one in findings.assessments)
-    unit = "patients" if has_patients else "photographs, since no patients were known"
-    most_draws = max((part.draws for one in findings.assessments for part in one.breakdowns), default=0)
+    model = findings.model
+    cropped = "cropped to the field of view and " if model.prepare.crop_to_field else ""
     return {
         "output": what_it_does(findings),
-        "preparation": f"Photographs were {cropped}reduced to at most {prepare['long_side']} pixels.",
-        "missing": "Photographs without a label were left out, and nothing was imputed.",
-        **_development(about, kind),
-        "testing": " ".join(on_whom(findings, one) for one in findings.assessments),
+        "preparation": f"Photographs were {cropped}reduced to at most {model.prepare.long_side} pixels.",
+        "missing": "Photographs without a label were left out, and no label was imputed.",
+        **_development(model),
+        "testing": " ".join(_testing(findings)),
         "quality": "Fixed rules on exposure, sharpness, field and colour flagged ungradable photographs, which were "
         "kept; results are also given without them.",
-        "measures": f"We report {measures}."
-        + f" An eye or a patient was given the {merged} of its photographs." * has_patients,
-        "intervals": f"95% intervals come from {report.draws} bootstrap draws of {unit}"
-        + "; those of proportions are Clopper-Pearson intervals that allow for clustering" * (kind != "regression")
-        + ". Subgroups were compared in pairs, with Holm's correction"
-        + f", on up to {most_draws} draws" * (most_draws > report.draws)
-        + ".",
+        "measures": " ".join(_measures(findings)),
         "clusters": _clusters(findings),
-        "software": f"The model was made with retlab {versions['versions']['retlab']}.",
+        "software": f"The model was made with retlab {model.provenance['versions']['retlab']}.",
     }
 
 
-def tripod_items(findings: Findings) -> list[list[str]]:
-    said, fitted = methods(findings), findings.development is not None
-    columns = dict.fromkeys(part.column for one in findings.assessments for part in one.breakdowns)
-    external = any(one.cohort.role == EXTERNAL for one in findings.assessments)
+def tripod_items(findings: StudyFindings) -> list[list[str]]:
+    said, columns = methods(findings), _subgroup_columns(findings)
+    has_external = any(assessment.cohort.role == EXTERNAL for assessment in findings.assessments)
+    updating = "None: nothing was refitted or recalibrated on any test cohort."
+    if findings.site_model:
+        updating = "A copy got the new cohort's calibration and threshold. Its classifier was not refitted."
+    imbalance = "Not applicable." if findings.task.kind == "regression" else "The classifier weighted classes equally."
+    fairness = f"Results are broken down by {', '.join(columns)}." if columns else "No subgroups were examined."
     items = {
         ("5a, 12a", "Data, and how it was divided"): said["testing"],
         ("7", "Data preparation"): f"{said['preparation']} {said['quality']}",
@@ -65,20 +56,15 @@ def tripod_items(findings: Findings) -> list[list[str]]:
         ("12b", "Handling of predictors"): said["scaling"],
         ("12c", "Model, tuning and internal validation"): said["classifier"],
         ("12d", "Clusters"): said["clusters"],
-        ("12e", "Measures"): f"{said['measures']} {said['intervals']}",
-        ("12f, 24", "Model updating"): "None: nothing was refitted or recalibrated on any test cohort.",
-        ("13", "Class imbalance"): said.get(
-            "calibration", "The classifier weighted skewed classes equally." * (findings.task.kind != "regression")
-        )
-        or "Not applicable.",
-        ("14", "Fairness"): f"Results are broken down by {', '.join(columns)}."
-        if columns
-        else "No subgroups were examined.",
+        ("12e", "Measures"): said["measures"],
+        ("12f, 24", "Model updating"): updating,
+        ("13", "Class imbalance"): said.get("calibration", imbalance),
+        ("14", "Fairness"): fairness,
         ("15", "Model output and threshold"): said["output"],
         ("16, 20c", "Development against evaluation data"): "See the cohort table"
-        + (", and how the photographs differ." if external else ". No external cohort was tested."),
+        + (", and how the photographs differ." if has_external else ". No external cohort was tested."),
         ("20a, 20b", "Participants"): "See the flow chart and the cohort table.",
-        ("21", "Numbers in development"): "See the cohort table." if fitted else said["output"],
+        ("21", "Numbers in development"): "See the cohort table." if findings.development else said["output"],
         ("12g, 22", "Model specification"): "The model's folder holds all that a prediction needs. `retlab predict` "
         "runs it, and `retlab export` writes it as ONNX.",
         ("23a", "Performance"): "See each cohort's results and subgroups.",
@@ -88,85 +74,127 @@ def tripod_items(findings: Findings) -> list[list[str]]:
     return [["Item", "Topic", "This study"], *([*item, text] for item, text in items.items())]
 
 
-def _clusters(findings: Findings) -> str:
+def _development(model: ClassifierManifest) -> dict[str, str]:
+    encoder, choice, kind = model.encoder, model.choice, model.task.kind
+    scaling = (
+        f"The encoder took each photograph at {encoder.preprocessing.size} pixels. Each feature was "
+        "standardised by its mean and standard deviation in the development data, and entered the model linearly."
+    )
+    if not choice:  # a model from `evaluate`
+        how = "fine-tuned with" if encoder.tuned else "frozen under"
+        classifier = f"It was {how} a linear classifier, which was tuned and calibrated on a validation part."
+        return {"features": f"The encoder was {encoder.name}.", "scaling": scaling, "classifier": classifier}
+    if views := " ".join(_views(choice)):
+        scaling += " Before that, each view's features were given a fixed share of the variance."
+    sets = choice["candidates"]
+    chosen = f"features (one of {sets} sets) and the penalty were" if sets > 1 else "penalty was"
+    repeated = f", repeated {choice['repeats']} times," if choice.get("repeats", 1) > 1 else ""
+    regression = "a ridge" if kind == "regression" else "an L2-penalised logistic"
+    calibration = "A slope and an intercept were fitted to the out-of-fold predictions."
+    if kind != "regression":
+        method = "one temperature and an intercept for each class" if is_one_of_many(kind) else "Platt scaling"
+        calibration = (
+            f"Classes were weighted equally in fitting. Probabilities were then calibrated with {method} on "
+            f"the out-of-fold predictions{', which also set the threshold' if model.aim else ''}."
+        )
+    return {
+        "features": f"Features came from a frozen encoder ({choice['name']}). {views}".strip(),
+        "scaling": scaling,
+        "classifier": f"The model is {regression} regression on the features' principal components. "
+        f"The {chosen} chosen by {choice['folds']}-fold cross-validation{repeated} "
+        "inside the development data, which never divided a patient or copies of a photograph. The model was then "
+        "refitted on all the development data.",
+        "calibration": calibration,
+    }
+
+
+def _views(choice: Mapping[str, Any]) -> Iterator[str]:
+    if choice.get("textures"):
+        crops = "crops around the optic disc and the macula" if choice["disc"] else "a crop around the macula"
+        yield f"It read the whole photograph and {crops}, each pooled by the covariance of its patch tokens."
+    elif choice["disc"]:
+        yield "It read the whole photograph and a crop around the optic disc."
+    if choice["lesions"]:
+        yield (
+            "Further features came from a small network that learnt to find synthetic lesions in unlabelled "
+            "photographs."
+        )
+
+
+def _testing(findings: StudyFindings) -> Iterator[str]:
+    for assessment in findings.assessments:
+        yield on_whom(findings, assessment)
+        if assessment.cohort.role == CROSS_VALIDATION and findings.task.kind != "regression":
+            yield "Before pooling, each fold's log-odds were given the final model's mean and standard deviation."
+    if findings.covariates:
+        yield (
+            f"The same procedure was run on {' and '.join(findings.covariates)} alone, and on these with the "
+            "photograph's out-of-fold score, and the two were compared on paired bootstrap draws. A missing number "
+            "took the mean, with an indicator, and a missing category was a category."
+        )
+    if any(assessment.graders for assessment in findings.assessments):
+        yield f"The reference label was the graders' majority. {TIES}"
+        yield "Each grader, and the model beside them, was also judged against every other grader in turn."
+
+
+def _measures(findings: StudyFindings) -> Iterator[str]:
+    report, is_regression = findings.settings.report, findings.task.kind == "regression"
+    headcounts = [assessment.cohort.headcount for assessment in findings.assessments]
+    if is_regression:
+        yield "We report mean absolute error and R²."
+    else:
+        yield (
+            "We report AUROC, sensitivity, specificity, predictive values, calibration slope and intercept, "
+            "and net benefit."
+        )
+    if has_patients := any(headcount.patients for headcount in headcounts):
+        merged = "highest risk" if report.patient_score == "worst" and not is_regression else "mean score"
+        when = " at each visit" if any(headcount.visits for headcount in headcounts) else ""
+        yield f"An eye or a patient was given the {merged} of its photographs{when}."
+    unit = "patients" if has_patients else "photographs, since no patients were known"
+    yield f"95% intervals come from {report.draws} bootstrap draws of {unit}."
+    if not is_regression:
+        yield "Those of proportions are Clopper-Pearson intervals that allow for clustering."
+    draws = max((part.draws for assessment in findings.assessments for part in assessment.breakdowns), default=0)
+    more_draws = f", on up to {draws} draws" if draws > report.draws else ""
+    yield f"Subgroups were compared in pairs, with Holm's correction{more_draws}."
+
+
+def _subgroup_columns(findings: StudyFindings) -> list[str]:
+    return list(dict.fromkeys(part.column for assessment in findings.assessments for part in assessment.breakdowns))
+
+
+def _clusters(findings: StudyFindings) -> str:
     """How sites and cohorts were handled."""
-    columns = dict.fromkeys(part.column for one in findings.assessments for part in one.breakdowns)
     text = "One model served all sites, with no term for any."
-    if sites := list(filter(is_cluster, columns)):
+    if sites := list(filter(is_cluster, _subgroup_columns(findings))):
         text += f" Heterogeneity was examined by giving its results for each {' and '.join(sites)}, and comparing them."
-    if len(findings.assessments) > 1:
+    if len(findings.tests) > 1:
         text += " Each cohort's results are given apart, and none were pooled."
     elif not sites:
         text += " Heterogeneity between sites was not examined."
     return text
 
 
-def _across_clusters(findings: Findings) -> Iterator[str]:
+def _across_clusters(findings: StudyFindings) -> Iterator[str]:
     """A sentence on the range of the results over each cohort's sites, and one on that over the cohorts."""
-    metric, title = ("r2", "R²") if findings.task.kind == "regression" else ("auroc", "AUROC")
-    for assessment in findings.assessments:
+    metric = "r2" if findings.task.kind == "regression" else "auroc"
+    for assessment in findings.tests:
         for part in (part for part in assessment.breakdowns if is_cluster(part.column)):
-            values = {name: figures[metric].value for name, (_, figures) in part.groups.items()}
-            p_value = part.p_values[metric]
-            test = (
-                "There are too few cases for a test."
-                if math.isnan(p_value)
-                else f"For a difference, p = {p_value:.2g}."
-            )
-            yield f"In {assessment.cohort.name}, {title} for {part.outcome} by {part.column} {_range(values)}. {test}"
-    if len(findings.assessments) > 1:
-        values = {assessment.cohort.title: assessment.headline[metric].value for assessment in findings.assessments}
-        yield f"Over the cohorts, {title} {_range(values)}."
+            values = {name: result.statistics[metric].value for name, result in part.groups.items()}
+            yield f"In {assessment.cohort.name}, {TITLES[metric]} for {part.outcome} by {part.column} {_range(values)}."
+            p = part.p_values[metric]
+            yield "There are too few cases for a test." if math.isnan(p) else f"For a difference, p = {p_value(p)}."
+    if len(findings.tests) > 1:
+        values = {assessment.cohort.title: assessment.headline[metric].value for assessment in findings.tests}
+        yield f"Over the cohorts, {TITLES[metric]} {_range(values)}."
 
 
 def _range(values: Mapping[str, float]) -> str:
     defined = sorted((value, name) for name, value in values.items() if not math.isnan(value))
     if not defined:
         return "is undefined in all"
-    lowest, highest = (f"{value:.3f} ({name})" for value, name in (defined[0], defined[-1]))
+    lowest, highest = (f"{number(value)} ({name})" for value, name in (defined[0], defined[-1]))
     undefined = len(values) - len(defined)
-    return f"runs from {lowest} to {highest}" + f", and is undefined in {undefined} of {len(values)}" * bool(undefined)
-
-
-def _development(about: Mapping[str, Any], kind: Any) -> dict[str, str]:
-    encoder, choice = about["encoder"], about.get("choice")
-    standardised = (
-        f"The encoder took each photograph at {encoder['preprocessing']['size']} pixels. Each feature was "
-        "standardised by its mean and standard deviation in the development data, and entered the model linearly"
-    )
-    if not choice:
-        how = "fine-tuned with" if encoder["tuned"] else "frozen under"
-        return {
-            "features": f"The encoder was {encoder['name']}.",
-            "scaling": f"{standardised}.",
-            "classifier": f"It was {how} a linear classifier, which was tuned and calibrated on a validation part.",
-        }
-    features = f"Features came from a frozen encoder ({choice['name']})."
-    if choice.get("textures"):
-        crops = "crops around the optic disc and the macula" if choice["disc"] else "a crop around the macula"
-        features += f" It read the whole photograph and {crops}, each pooled by the covariance of its patch tokens."
-    elif choice["disc"]:
-        features += " It read the whole photograph and a crop around the optic disc."
-    if choice["lesions"]:
-        features += (
-            " Further features came from a small network that learnt to find synthetic lesions in unlabelled "
-            "photographs."
-        )
-    chosen = f"features (one of {choice['candidates']} sets) and the penalty were"
-    chosen = chosen if choice["candidates"] > 1 else "penalty was"
-    regression = "a ridge" if kind == "regression" else "an L2-penalised logistic"
-    scaling = "one temperature and an intercept for each class" if is_one_of_many(kind) else "Platt scaling"
-    return {
-        "features": features,
-        "scaling": f"{standardised}, after each view's features were given a fixed share of the variance."
-        if choice["disc"] or choice["lesions"] or choice.get("textures")
-        else f"{standardised}.",
-        "classifier": f"The model is {regression} regression on the features' principal components. "
-        f"The {chosen} chosen by {choice['folds']}-fold cross-validation "
-        "inside the development data, which never divided a patient or copies of a photograph. The model was then "
-        "refitted on all the development data.",
-        "calibration": "A slope and an intercept were fitted to the out-of-fold predictions."
-        if kind == "regression"
-        else f"Skewed classes were weighted equally in fitting. Probabilities were then calibrated with {scaling} on "
-        f"the out-of-fold predictions{', which also set the threshold' * (about['threshold'] is not None)}.",
-    }
+    ending = f", and is undefined in {undefined} of {len(values)}" if undefined else ""
+    return f"runs from {lowest} to {highest}{ending}"

@@ -1,9 +1,8 @@
-"""The report of `fit` or `validate`, with its figures, and the card in the model's folder."""
+"""The page of `fit` or `validate`, with its tables and figures."""
 
 from __future__ import annotations
 
 import functools
-import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,210 +11,239 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from retlab.clinical.assessment import Assessment, Breakdown
-from retlab.clinical.cohorts import Answered
-from retlab.clinical.findings import Findings
+from retlab.clinical.assessment import Assessment, Breakdown, Result
+from retlab.clinical.cohorts import RECALIBRATED, ScoredCohort
+from retlab.clinical.findings import StudyFindings
+from retlab.clinical.graders import GraderComparison
 from retlab.clinical.outcomes import Outcome
-from retlab.clinical.performance import Figure
+from retlab.clinical.performance import Statistic
 from retlab.data.corpus import Corpus
 from retlab.evaluation.subgroups import SMALLEST_CELL, is_free_text
 from retlab.reports import study_text as text
 from retlab.reports.cohort_table import cohort_table
 from retlab.reports.figures import Drawing
-from retlab.reports.model_card import as_text
+from retlab.reports.formats import number, p_value, percent
 from retlab.reports.pages import render, thumbnail
-from retlab.reports.study_figures import TITLES, curves, flow_chart, forest_plot
+from retlab.reports.study_figures import curves, flow_chart, forest_plot
 from retlab.reports.study_methods import LEFT_TO_AUTHORS, methods, tripod_items
-from retlab.reports.study_tables import difference_rows, flow
+from retlab.reports.study_tables import flow, photograph_differences
+from retlab.stats.bootstrap import LEAST_CASES
 from retlab.stats.metrics import is_one_of_many
 
 Table = list[list[Any]]
 DRAWN_OUTCOMES = 16  # the tables have all of them
 ERROR_SIDE = 336
+RATES = ("sensitivity", "specificity")
 SHARES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
-NAMES = TITLES | SHARES | {"auprc": "AUPRC", "macro_f1": "Macro F1"}
+NAMES = text.TITLES | SHARES | {"auprc": "AUPRC", "macro_f1": "Macro F1"}
 
 
-def study_report(findings: Findings) -> tuple[str, str, dict[str, bytes]]:
-    """The page, the same without photographs and file names, and each figure by its file's name."""
-    files: dict[str, bytes] = {}
+class FigureFiles(dict[str, bytes]):
+    """The page's figures, each also as a file of its own."""
 
-    def kept(drawing: Drawing, *names: str) -> str:
+    def keep(self, drawing: Drawing, *names: str) -> str:
+        """Returns what the page shows."""
         stem = "-".join(re.sub(r"\W+", "_", name).strip("_")[:30] for name in names)
-        files[f"figures/{len(files) + 1:02d}-{stem}.svg"] = drawing.content
+        self[f"figures/{len(self) + 1:02d}-{stem}.svg"] = drawing.content
         return drawing.uri
 
-    def outcome_section(assessment: Assessment, outcome: Outcome, drawn: bool) -> dict[str, Any]:
-        names, everyone = (assessment.cohort.name, outcome.name), assessment.of_photographs(outcome.name)
-        parts = [part for part in assessment.breakdowns if part.outcome == outcome.name]
-        return {
-            "name": outcome.name,
-            "held": list(text.held_of(findings, assessment, outcome.name)),
-            "drawn": drawn,
-            "called": text.how_called(findings, assessment, outcome),
-            "results": _by_level(findings, assessment.results[outcome.name]),
-            "curves": [kept(one, *names, key) for key, one in (curves(assessment, outcome) if drawn else {}).items()],
-            "subgroups": _subgroups(parts),
-            "forest": kept(forest_plot(parts, everyone), *names, "subgroups") if parts and drawn else None,
-            "errors": dict(_worst_errors(assessment.cohort, outcome, findings.settings.report.errors * drawn)),
-        }
 
-    cohorts = [
-        {
-            "title": one.cohort.title,
-            "on_whom": text.on_whom(findings, one),
-            "how_well": text.how_well(findings, one),
-            "held": list(text.what_held(findings, one)),
-            "flow": kept(flow_chart(one.cohort.name, flow(findings, one.cohort)), one.cohort.name, "flow"),
-            "overall": _by_level(findings, {level: (None, found) for level, found in one.overall.items()}),
-            "by_outcome": _by_outcome(one),
-            "confusion": _confusion(one.cohort),
-            "outcomes": [
-                outcome_section(one, outcome, place < DRAWN_OUTCOMES)
-                for place, outcome in enumerate(filter(len, one.cohort.outcomes))
-            ],
-            "flagged": [["Class", "Flagged"], *([name, _share(found)] for name, found in one.flagged.items())],
-            "reasons": Counter(quality.reason for quality in one.cohort.quality if quality.reason).most_common(),
-            "differences": _differences(findings, one.cohort),
-        }
-        for one in findings.assessments
-    ]
-    choices = [
-        [row["features"], f"{row['c']:g}", f"{row['score']:.3f}", "chosen" * row["chosen"]] for row in findings.choices
-    ]
-    score = "Mean squared error" if findings.task.kind == "regression" else "AUROC"
+def study_report(findings: StudyFindings) -> tuple[str, str, dict[str, bytes]]:
+    """The page, the same without photographs and file names, and each figure by its file's name."""
+    files = FigureFiles()
     page = functools.partial(
         render,
         "study.html",
         title=f"{'A model' if findings.development else 'A test of the model'} for {findings.task.name}",
         does=text.what_it_does(findings),
         warnings=findings.warnings,
-        cohorts=cohorts,
+        cohorts=[_cohort_section(findings, assessment, files) for assessment in findings.assessments],
         cohort_table=cohort_table(findings),
-        choices=[["Features", "C", score, ""], *choices] if choices else None,
+        choices=_choices(findings),
         methods=" ".join(methods(findings).values()),
         tripod=tripod_items(findings),
         left_to_authors=LEFT_TO_AUTHORS,
         drawn_outcomes=DRAWN_OUTCOMES,
         smallest_cell=SMALLEST_CELL,
+        least_cases=LEAST_CASES,
         free_text=_free_text(findings),
     )
     return page(shows_photographs=bool(findings.settings.report.errors)), page(shows_photographs=False), files
 
 
-def study_card(findings: Findings) -> str:
-    """It holds no photograph, file name or patient ID."""
-    encoder = findings.about["encoder"]
-    where = "Its weights are in this folder" if encoder["stored"] else "It is loaded by name, and verified"
-    paragraphs = [
-        f"# A model for {as_text(findings.task.name)}",
-        "**For research, not for diagnosis.** Other cameras and populations need their own test: `retlab validate`.",
-        *map(as_text, filter(None, text.summary_lines(findings))),
-        *(f"Warning: {as_text(warning)}" for warning in findings.warnings),
-        f"The encoder is {as_text(encoder['name'])}. {where}. Its licence applies to this model.",
-        "To use it: `retlab predict THIS_FOLDER PHOTOS --out predictions.csv`",
-    ]
-    return "\n\n".join(paragraphs) + "\n"
+def _cohort_section(findings: StudyFindings, assessment: Assessment, files: FigureFiles) -> dict[str, Any]:
+    cohort = assessment.cohort
+    is_new = cohort.role != RECALIBRATED  # whose photographs have a section already
+    return {
+        "title": cohort.title,
+        "is_new": is_new,
+        "on_whom": text.on_whom(findings, assessment),
+        "how_well": text.how_well(findings, assessment),
+        "held": list(text.what_held(findings, assessment)),
+        "flow": is_new and files.keep(flow_chart(cohort.name, flow(findings, cohort)), cohort.name, "flow"),
+        "overall": _by_level(findings, cohort, assessment.overall),
+        "by_outcome": _by_outcome(assessment),
+        "confusion": _confusion(cohort),
+        "outcomes": [
+            _outcome_section(findings, assessment, outcome, files, is_drawn=place < DRAWN_OUTCOMES)
+            for place, outcome in enumerate(assessment.outcomes)
+        ],
+        "flagged": [["Class", "Flagged"], *([name, _share(found)] for name, found in assessment.flagged.items())],
+        "reasons": Counter(quality.reason for quality in cohort.quality if quality.reason).most_common(),
+        "differences": _differences(findings, cohort),
+    }
 
 
-def _free_text(findings: Findings) -> list[str]:
+def _outcome_section(
+    findings: StudyFindings, assessment: Assessment, outcome: Outcome, files: FigureFiles, is_drawn: bool
+) -> dict[str, Any]:
+    cohort, everyone = assessment.cohort, assessment.of_photographs(outcome.name)
+    breakdowns = [breakdown for breakdown in assessment.breakdowns if breakdown.outcome == outcome.name]
+    drawings = curves(assessment, outcome) if is_drawn else {}
+    drawings |= {"subgroups": forest_plot(breakdowns, everyone)} if is_drawn and breakdowns else {}
+    pictures = {kind: files.keep(drawing, cohort.name, outcome.name, kind) for kind, drawing in drawings.items()}
+    return {
+        "name": outcome.name,
+        "held": list(text.held_of(findings, assessment, outcome)),
+        "drawn": is_drawn,
+        "called": text.how_called(findings, assessment, outcome),
+        "results": _by_level(findings, cohort, assessment.results[outcome.name]),
+        "forest": pictures.pop("subgroups", None),
+        "curves": list(pictures.values()),
+        "added": _added(findings, assessment, outcome),
+        "graders": _graders(assessment.graders.get(outcome.name)),
+        "subgroups": _subgroups(breakdowns),
+        "errors": dict(_worst_errors(cohort, outcome, findings.settings.report.errors if is_drawn else 0)),
+    }
+
+
+def _free_text(findings: StudyFindings) -> list[str]:
     """The kept columns that the report passes over."""
-    datasets, asked = (
-        [assessment.cohort.dataset for assessment in findings.assessments],
-        findings.settings.report.subgroups,
-    )
+    datasets = [assessment.cohort.dataset for assessment in findings.assessments]
     columns = {column for dataset in datasets for column in dataset.label_columns if is_free_text(dataset, column)}
-    return sorted(columns - {*findings.task.columns, *(asked or ())})
+    return sorted(columns - {*findings.task.columns, *(findings.settings.report.subgroups or ())})
 
 
-def _share(figure: Figure) -> str:
-    return f"{text.counted(figure)}\n{text.proportion(figure)}" if figure.of else "none"
+def _share(found: Statistic) -> str:
+    return f"{found.count} of {found.of}\n{text.proportion(found)}" if found.of else "none"
 
 
-def _cell(metric: str, figure: Figure | None) -> str:
-    if figure is None:
+def _cell(metric: str, found: Statistic | None) -> str:
+    if found is None:
         return ""
     if metric in SHARES:
-        return _share(figure)
+        return _share(found)
     if metric in ("brier", "mean_error"):
-        return f"{figure.value:.3g}"
-    return text.proportion(figure) if metric.endswith("prevalence") else text.number(figure)
+        return number(found.value, ".3g")
+    return text.proportion(found) if metric.endswith("prevalence") else text.estimate(found)
 
 
-def _by_level(findings: Findings, levels: dict[str, tuple[Any, dict[str, Figure]]]) -> Table:
-    stated = f"at {100 * findings.settings.report.prevalence:g}% prevalence"
+def _by_level(findings: StudyFindings, cohort: ScoredCohort, levels: dict[str, Result]) -> Table:
+    stated = f"at {percent(findings.settings.report.prevalence, 'g')} prevalence"
     names = NAMES | {"ppv_at_prevalence": f"PPV {stated}", "npv_at_prevalence": f"NPV {stated}"}
-    metrics = dict.fromkeys(name for _, figures in levels.values() for name in figures if name != "mean_risk")
+    columns = [result.statistics for result in levels.values()]
     rows = [
-        [
-            names.get(metric, metric.replace("_", " ").capitalize()),
-            *(_cell(metric, one.get(metric)) for _, one in levels.values()),
-        ]
-        for metric in metrics
+        [names.get(metric, metric.replace("_", " ").capitalize()), *(_cell(metric, own.get(metric)) for own in columns)]
+        for metric in dict.fromkeys(name for column in columns for name in column if name != "mean_risk")
     ]
-    header = [f"{size} {level}" if size else level.capitalize() for level, (size, _) in levels.items()]
+    header = [
+        f"{size} {text.level_title(cohort, level)}" if size else level.capitalize()
+        for level, (size, _) in levels.items()
+    ]
     return [["", *header], *rows] if rows else []
 
 
 def _by_outcome(assessment: Assessment) -> Table:
-    metrics = ("auroc", "sensitivity", "specificity")
-    if len(assessment.results) < 2:
+    metrics = ("auroc", *RATES)
+    rows = [
+        [name, *(_cell(metric, assessment.of_photographs(name).get(metric)) for metric in metrics)]
+        for name in assessment.results
+    ]
+    return [["", *map(NAMES.get, metrics)], *rows] if len(rows) > 1 else []
+
+
+def _added(findings: StudyFindings, assessment: Assessment, outcome: Outcome) -> Table:
+    if outcome.name not in assessment.added:
         return []
-    rows = (
-        [name, *(_cell(key, assessment.of_photographs(name)[key]) for key in metrics)] for name in assessment.results
-    )
-    return [["", *map(NAMES.get, metrics)], *rows]
+    metric, models, _ = assessment.added[outcome.name]
+    covariates = f"the covariates ({', '.join(findings.covariates)})"
+    titles = ["The photograph alone", f"Only {covariates}", "Both combined", "Combined, minus the covariates alone"]
+    return [["Model", NAMES[metric]], *map(list, zip(titles, map(text.estimate, models.values()), strict=True))]
 
 
-def _subgroups(parts: list[Breakdown]) -> Table:
+def _graders(comparison: GraderComparison | None) -> Table:
+    if comparison is None:
+        return []
+    rows = [
+        [grader, *(_share(point[rate]) for rate in RATES for point in points)]
+        for grader, points in comparison.graders.items()
+    ]
+    return [["Grader", *(f"{whose} {rate}" for rate in RATES for whose in ("Their", "The model's"))], *rows]
+
+
+def _subgroups(breakdowns: list[Breakdown]) -> Table:
     rows: Table = []
-    for part in parts:
-        for value, (size, figures) in part.groups.items():
-            rows.append([f"{part.column}: {value}", size, *(_cell(key, figures[key]) for key in part.p_values)])
-        tests = ("too few cases" if math.isnan(p) else f"p = {p:.2g}" for p in part.p_values.values())
-        rows.append([f"Do they differ by {part.column}?", "", *tests])
-    return [["", "Photographs", *map(NAMES.get, parts[0].p_values)], *rows] if parts else []
+    for breakdown in breakdowns:
+        for value, (size, found) in breakdown.groups.items():
+            rows.append([f"{breakdown.column}: {value}", size, *(_cell(key, found[key]) for key in breakdown.p_values)])
+        tests = (p_value(p, "too few cases") for p in breakdown.p_values.values())
+        rows.append([f"Do they differ by {breakdown.column}? (p-value)", "", *tests])
+    return [["", "Photographs", *map(NAMES.get, breakdowns[0].p_values)], *rows] if breakdowns else []
 
 
-def _confusion(cohort: Answered) -> Table:
+def _confusion(cohort: ScoredCohort) -> Table:
     if not is_one_of_many(cohort.task.kind):
         return []
     classes = cohort.task.classes
-    counts = Counter(zip(cohort.targets[cohort.rows, 0].tolist(), cohort.logits.argmax(1).tolist(), strict=True))
+    counts = Counter(zip(cohort.truth[:, 0].tolist(), cohort.logits.argmax(1).tolist(), strict=True))
     rows = ([name, *(counts[true, called] for called in range(len(classes)))] for true, name in enumerate(classes))
     return [["True class", *(f"called {name}" for name in classes)], *rows]
 
 
-def _differences(findings: Findings, cohort: Answered) -> Table:
+def _differences(findings: StudyFindings, cohort: ScoredCohort) -> Table:
     rows = [
-        [name, f"{usual:.4g} ({low:.4g} to {high:.4g})", f"{median:.4g}", text.percent(below), text.percent(above)]
-        for name, low, usual, high, median, below, above in map(dict.values, difference_rows(findings, cohort))
+        [name, f"{usual:.4g} ({low:.4g} to {high:.4g})", f"{median:.4g}", percent(below), percent(above)]
+        for name, low, usual, high, median, below, above in map(dict.values, photograph_differences(findings, cohort))
     ]
     header = ["", "Development: median (5th to 95th percentile)", "Median here", "Below that range", "Above it"]
     return [header, *rows] if rows else []
 
 
-def _worst_errors(cohort: Answered, outcome: Outcome, most: int) -> Iterator[tuple[str, list[dict[str, str]]]]:
-    regression = cohort.task.kind == "regression"
-    excess = outcome.log_odds - outcome.truth if regression else outcome.log_odds
-    wrong = np.ones(len(outcome), bool) if regression else (outcome.margin > 0) != (outcome.truth == 1)
-    under = excess < 0 if regression else outcome.truth == 1
-    titles = ("Most underestimated", "Most overestimated") if regression else ("Missed", "False alarms")
-    corpus, reasons = Corpus.of([cohort.dataset]), dict(zip(cohort.rows, cohort.quality, strict=True))
-    for title, side, sign in zip(titles, (under, ~under), (1, -1), strict=True):
-        places = np.flatnonzero(wrong & side)
-        places = places[np.argsort(sign * excess[places], kind="stable")[:most]]
-        shown = []
-        for place, stored in zip(places, corpus.read(outcome.rows[places]), strict=True):
-            row, value = outcome.rows[place], outcome.log_odds[place]
-            said = f"{value:.4g} for {outcome.truth[place]:.4g}" if regression else f"risk {text.percent(expit(value))}"
-            said += f", flagged as {reasons[row].reason}" * reasons[row].ungradable
-            shown.append(
-                {
-                    "uri": thumbnail(stored, ERROR_SIDE),
-                    "path": cohort.dataset.manifest["path"][row].as_py(),
-                    "said": said,
-                }
-            )
-        if shown:
-            yield title, shown
+def _choices(findings: StudyFindings) -> Table:
+    rows = [
+        [choice["features"], f"{choice['c']:g}", number(choice["score"]), "chosen" if choice["chosen"] else ""]
+        for choice in findings.choices
+    ]
+    score = "Mean squared error" if findings.task.kind == "regression" else "AUROC"
+    return [["Features", "C", score, ""], *rows] if rows else []
+
+
+def _worst_errors(cohort: ScoredCohort, outcome: Outcome, most: int) -> Iterator[tuple[str, list[dict[str, str]]]]:
+    """For each kind of error, its title and its photographs, the worst first."""
+    is_regression = cohort.task.kind == "regression"
+    if is_regression:
+        excess = outcome.log_odds - outcome.truth
+        kinds = {"Most underestimated": (excess < 0, excess), "Most overestimated": (excess >= 0, -excess)}
+    else:
+        is_positive, is_called = outcome.truth == 1, outcome.margin > 0
+        kinds = {
+            "Missed": (is_positive & ~is_called, outcome.log_odds),
+            "False alarms": (is_called & ~is_positive, -outcome.log_odds),
+        }
+    corpus, qualities = Corpus.of([cohort.dataset]), dict(zip(cohort.rows, cohort.quality, strict=True))
+
+    def shown(place: int, stored: bytes) -> dict[str, str]:
+        row, value = outcome.rows[place], outcome.log_odds[place]
+        said = f"{value:.4g} for {outcome.truth[place]:.4g}" if is_regression else f"risk {percent(expit(value))}"
+        if qualities[row].ungradable:
+            said += f", flagged as {qualities[row].reason}"
+        return {
+            "uri": thumbnail(stored, ERROR_SIDE),
+            "path": cohort.dataset.manifest["path"][row].as_py(),
+            "said": said,
+        }
+
+    for title, (is_error, mildness) in kinds.items():
+        worst = sorted(np.flatnonzero(is_error), key=mildness.__getitem__)[:most]
+        if worst:
+            yield title, list(map(shown, worst, corpus.read(outcome.rows[worst])))

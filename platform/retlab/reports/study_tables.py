@@ -11,12 +11,13 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import roc_curve
 
-from retlab.clinical.cohorts import CROSS_VALIDATION, EXTERNAL, TEST, Answered
-from retlab.clinical.findings import Findings
+from retlab.clinical.assessment import DIFFERENCE, Assessment
+from retlab.clinical.cohorts import EXTERNAL, RECALIBRATED, TEST, ScoredCohort
+from retlab.clinical.findings import StudyFindings
 from retlab.clinical.outcomes import Outcome
 from retlab.clinical.performance import DECISION_RISKS, net_benefit, risk_groups
 from retlab.clinical.profile import differences
-from retlab.data.tasks import Kind
+from retlab.evaluation.cohorts import labelled_rows
 from retlab.reports.cohort_table import cohort_table
 from retlab.stats.calibration import lowest_positive_risk
 
@@ -24,70 +25,36 @@ Row = dict[str, Any]
 ALL_OUTCOMES = "(all)"
 
 
-def all_tables(findings: Findings) -> dict[str, list[Row]]:
+def all_tables(findings: StudyFindings) -> dict[str, list[Row]]:
     """By file. Only `predictions.csv` names photographs and patients."""
+    header, *lines = cohort_table(findings)
     tables: dict[str, list[Row]] = {"tables/choices.csv": findings.choices}
-    header, *rows = cohort_table(findings)
-    tables["tables/cohorts.csv"] = [dict(zip(header, row, strict=True)) for row in rows]
+    tables["tables/cohorts.csv"] = [dict(zip(header, line, strict=True)) for line in lines]
     for assessment in findings.assessments:
         cohort = assessment.cohort
-        outcomes = [one for one in cohort.outcomes if len(one) and findings.task.kind != "regression"]
-        by_outcome = {ALL_OUTCOMES: {key: (None, one) for key, one in assessment.overall.items()}} | assessment.results
-        own = {
-            "results.csv": [
-                {"outcome": outcome, "level": level, "n": size, "metric": metric, **asdict(figure)}
-                for outcome, levels in by_outcome.items()
-                for level, (size, figures) in levels.items()
-                for metric, figure in figures.items()
-            ],
-            "predictions.csv": list(_predictions(cohort, findings.settings.report.subgroups)),
-            "tables/thresholds.csv": [row for outcome in outcomes for row in _calls(outcome)],
-            "tables/flow.csv": [{"step": step, "photographs": count} for step, count in flow(findings, cohort)],
-            "tables/subgroups.csv": [
-                {"outcome": part.outcome, "column": part.column, "group": group, "photographs": size, "metric": metric}
-                | asdict(figures[metric])
-                | {"p_of_difference": p_value}
-                for part in assessment.breakdowns
-                for group, (size, figures) in part.groups.items()
-                for metric, p_value in part.p_values.items()
-            ],
-            "tables/ungradable.csv": [{"class": name, **asdict(one)} for name, one in assessment.flagged.items()],
-            "tables/roc.csv": [{"outcome": one.name} | row for one in outcomes for row in roc_points(one)],
-            "tables/calibration.csv": [
-                {"outcome": one.name, "mean_risk": risk, **asdict(observed)}
-                for one in outcomes
-                for risk, observed in risk_groups(one)
-            ],
-            "tables/decision_curve.csv": [
-                {"outcome": one.name, "risk": risk, "model": model, "everyone": everyone}
-                for one in outcomes
-                for risk, model, everyone in zip(DECISION_RISKS, *net_benefit(one), strict=True)
-            ],
-            "tables/differences.csv": difference_rows(findings, cohort),
-        }
-        for file, found in own.items():
-            tables.setdefault(file, []).extend({"dataset": cohort.name, "role": cohort.role} | row for row in found)
+        for file, rows in _cohort_tables(findings, assessment).items():
+            tables.setdefault(file, []).extend({"dataset": cohort.name, "role": cohort.role} | row for row in rows)
     return {file: rows for file, rows in tables.items() if rows}
 
 
-def flow(findings: Findings, cohort: Answered) -> list[tuple[str, int]]:
+def flow(findings: StudyFindings, cohort: ScoredCohort) -> list[tuple[str, int]]:
     """The files that were found, those left out for each reason, and what became of the rest."""
     unreadable = cohort.dataset.record.details["problems"].get("unreadable", 0)
-    labelled = int(np.sum(~np.isnan(cohort.targets).all(1)))
-    developed = findings.development.rows if findings.development and cohort.role != EXTERNAL else cohort.rows[:0]
-    if cohort.role == EXTERNAL:
-        used = {"Tested": len(cohort.rows)}
-    elif np.array_equal(developed, cohort.rows):
-        used = {"Developed on and cross-validated": len(cohort.rows)}
+    readable, labelled = len(cohort.labels.targets), len(labelled_rows(cohort.labels.targets))
+    if findings.development is None or cohort.role == EXTERNAL:
+        used, ends, overlap = len(cohort.rows), {"Tested": len(cohort.rows)}, "seen in training"
     else:
-        used = {"Development": len(developed), "Tested" if cohort.role == TEST else "Cross-validated": len(cohort.rows)}
-    overlap = "patient or copy " + ("seen in training" if cohort.role == EXTERNAL else "in both training and test")
+        developed, overlap = findings.development.rows, "in both training and test"
+        used = len(np.union1d(developed, cohort.rows))
+        ends = {"Development": len(developed), "Tested" if cohort.role == TEST else "Cross-validated": len(cohort.rows)}
+        if np.array_equal(developed, cohort.rows):
+            ends = {"Developed on and cross-validated": used}
     return [
-        ("Found", len(cohort.targets) + unreadable),
+        ("Found", readable + unreadable),
         ("Left out: unreadable", unreadable),
-        ("Left out: no label", len(cohort.targets) - labelled),
-        (f"Left out: {overlap}", labelled - len(np.union1d(developed, cohort.rows))),
-        *used.items(),
+        ("Left out: no label", readable - labelled),
+        (f"Left out: patient or copy {overlap}", labelled - used),
+        *ends.items(),
     ]
 
 
@@ -98,19 +65,62 @@ def roc_points(outcome: Outcome) -> list[Row]:
     return [{"risk": expit(odds), "sensitivity": found, "specificity": 1 - alarms} for alarms, found, odds in points]
 
 
-def difference_rows(findings: Findings, cohort: Answered) -> list[Row]:
-    if not findings.profile or cohort.role in (TEST, CROSS_VALIDATION):
-        return []
+def photograph_differences(findings: StudyFindings, cohort: ScoredCohort) -> list[Row]:
     return [
-        {"measurement": one.measurement}
-        | dict(zip(("development_5%", "development_median", "development_95%"), one.development, strict=True))
-        | {"median": one.median, "share_below": one.below, "share_above": one.above}
-        for one in differences(cohort, findings.profile)
+        {"measurement": difference.measurement}
+        | dict(zip(("development_5%", "development_median", "development_95%"), difference.development, strict=True))
+        | {"median": difference.median, "share_below": difference.below, "share_above": difference.above}
+        for difference in differences(cohort, findings.model.development if cohort.role == EXTERNAL else None)
     ]
 
 
+def _cohort_tables(findings: StudyFindings, assessment: Assessment) -> dict[str, list[Row]]:
+    cohort = assessment.cohort
+    outcomes = assessment.outcomes if findings.task.kind != "regression" else []
+    steps = flow(findings, cohort) if cohort.role != RECALIBRATED else []
+    return {
+        "results.csv": [
+            {"outcome": outcome, "level": level, "n": size, "metric": metric, **asdict(statistic)}
+            for outcome, levels in ({ALL_OUTCOMES: assessment.overall} | assessment.results).items()
+            for level, (size, statistics) in levels.items()
+            for metric, statistic in statistics.items()
+        ],
+        "predictions.csv": list(_predictions(cohort, findings.settings.report.subgroups)),
+        "tables/thresholds.csv": [row for outcome in outcomes for row in _calls(outcome)],
+        "tables/flow.csv": [{"step": step, "photographs": count} for step, count in steps],
+        "tables/subgroups.csv": [
+            {"outcome": part.outcome, "column": part.column, "group": group, "photographs": size, "metric": metric}
+            | asdict(statistics[metric])
+            | {"p_of_difference": p_value}
+            for part in assessment.breakdowns
+            for group, (size, statistics) in part.groups.items()
+            for metric, p_value in part.p_values.items()
+        ],
+        "tables/covariates.csv": [
+            {"outcome": outcome, "model": model, "metric": metric, "value": found.value, "low": found.low}
+            | {"high": found.high, "p_value": p_value if model == DIFFERENCE else None}
+            for outcome, (metric, models, p_value) in assessment.added.items()
+            for model, found in models.items()
+        ],
+        "tables/graders.csv": list(_graders(assessment)),
+        "tables/ungradable.csv": [{"class": name, **asdict(share)} for name, share in assessment.flagged.items()],
+        "tables/roc.csv": [{"outcome": outcome.name} | row for outcome in outcomes for row in roc_points(outcome)],
+        "tables/calibration.csv": [
+            {"outcome": outcome.name, "mean_risk": risk, **asdict(observed)}
+            for outcome in outcomes
+            for risk, observed in risk_groups(outcome)
+        ],
+        "tables/decision_curve.csv": [
+            {"outcome": outcome.name, "risk": risk, "model": model, "everyone": everyone}
+            for outcome in outcomes
+            for risk, model, everyone in zip(DECISION_RISKS, *net_benefit(outcome), strict=True)
+        ],
+        "tables/differences.csv": photograph_differences(findings, cohort),
+    }
+
+
 def _calls(outcome: Outcome) -> Iterator[Row]:
-    """The counts at each threshold that called its photographs. A cross-validation has one for each fold."""
+    """The counts at each threshold that called its photographs. A cross-validation has many."""
     if outcome.thresholds is None:
         return
     for threshold in np.unique(outcome.thresholds):
@@ -126,23 +136,39 @@ def _calls(outcome: Outcome) -> Iterator[Row]:
         }
 
 
-def _predictions(cohort: Answered, columns: Sequence[str] | None) -> Iterator[Row]:
+def _graders(assessment: Assessment) -> Iterator[Row]:
+    for outcome, comparison in assessment.graders.items():
+        lines = [("(all)", "graders", comparison.agreement)]
+        for grader, (own, model) in comparison.graders.items():
+            lines += [(grader, "grader", own), (grader, "model", model)]
+        for grader, caller, statistics in lines:
+            for metric, found in statistics.items():
+                yield {"outcome": outcome, "grader": grader, "called_by": caller, "metric": metric, **asdict(found)}
+
+
+def _predictions(cohort: ScoredCohort, columns: Sequence[str] | None) -> Iterator[Row]:
     """A row for each photograph and outcome, with all that the report's figures are computed from."""
-    known = cohort.dataset.manifest.select(["path", "patient", "eye"]).to_pylist()
-    groups, more = cohort.subgroups(columns), {}
+    identity = ["path", "patient", "eye", *(["visit"] if cohort.dataset.has_visits else [])]
+    known, groups = cohort.dataset.manifest.select(identity).to_pylist(), cohort.subgroups(columns)
+    details: dict[int, Row] = {}
     for place, row in enumerate(cohort.rows):
-        more[row] = cohort.quality[place].cells() | {"case": cohort.units[place]}
-        more[row] |= {"distance": cohort.distances[place]} if cohort.distances is not None else {}
-        more[row] |= {f"subgroup {column}": name for (column, name), members in groups.items() if members[row]}
-    for outcome in cohort.outcomes:
+        details[row] = cohort.quality[place].cells() | {"case": cohort.units[place]}
+        details[row] |= {"distance": cohort.distances[place]} if cohort.distances is not None else {}
+        details[row] |= {f"subgroup {column}": name for (column, name), members in groups.items() if members[row]}
+    rivals = {name: cohort.outcomes_of(cohort.truth, logits) for name, logits in cohort.rivals.items()}
+    is_regression = cohort.task.kind == "regression"
+    for index, outcome in enumerate(cohort.outcomes):
+        for name, outcomes in rivals.items():
+            for row, odds in zip(outcomes[index].rows, outcomes[index].log_odds, strict=True):
+                details[row] |= {f"{name}_prediction": odds} if is_regression else {f"{name}_risk": expit(odds)}
         for place, row in enumerate(outcome.rows):
-            yield known[row] | {"outcome": outcome.name} | _answer(outcome, place, cohort.task.kind) | more[row]
+            yield known[row] | {"outcome": outcome.name} | _answer(outcome, place, is_regression) | details[row]
 
 
-def _answer(outcome: Outcome, place: int, kind: Kind) -> Row:
+def _answer(outcome: Outcome, place: int, is_regression: bool) -> Row:
     """Unrounded, since rounding could tie two risks, or carry one across its threshold."""
     truth, log_odds = outcome.truth[place], float(outcome.log_odds[place])
-    if kind == "regression":
+    if is_regression:
         return {"truth": truth, "prediction": log_odds}
     threshold = None if outcome.thresholds is None else float(lowest_positive_risk(outcome.thresholds[place]))
     called = bool(outcome.margin[place] > 0)

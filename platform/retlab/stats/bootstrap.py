@@ -146,13 +146,15 @@ def _counts(units: int, blocks: int, draws: int, seed: int) -> Iterator[NDArray[
 
 
 def _weighted_sum(estimates: Sequence[Estimate], weights: Sequence[float]) -> Estimate:
+    terms = list(zip(estimates, weights, strict=True))
     influence: dict[int, Floats] = {}
-    for estimate, weight in zip(estimates, weights, strict=True):
+    for estimate, weight in terms:
         for sample, values in estimate.influence.items():
             influence[sample] = influence.get(sample, 0) + weight * values
-    value = sum(weight * estimate.value for estimate, weight in zip(estimates, weights, strict=True))
-    draws = np.sum([weight * estimate.draws for estimate, weight in zip(estimates, weights, strict=True)], 0)
-    pairs = list(zip(estimates, weights, strict=True))
-    down, up = np.linalg.norm([np.multiply(one.margins[:: 1 if w > 0 else -1], w) for one, w in pairs], axis=0)
-    low, high = np.sum([np.sort(np.multiply(one.limits, weight)) for one, weight in pairs], 0)
-    return Estimate(value, draws, influence, min(one.cases for one in estimates), (down, up), (low, high))
+    value = sum(weight * estimate.value for estimate, weight in terms)
+    draws = np.sum([weight * estimate.draws for estimate, weight in terms], 0)
+    # A negative weight turns a term's margins and limits round.
+    margins = [np.multiply(estimate.margins[:: 1 if weight > 0 else -1], weight) for estimate, weight in terms]
+    down, up = np.linalg.norm(margins, axis=0)
+    low, high = np.sum([np.sort(np.multiply(estimate.limits, weight)) for estimate, weight in terms], 0)
+    return Estimate(value, draws, influence, min(estimate.cases for estimate in estimates), (down, up), (low, high))

@@ -109,10 +109,6 @@ def threshold_at(truth: Floats, scores: Floats, aim: Aim, midway: bool = True) -
     return float(sign * (last + following) / 2)
 
 
-def threshold_at_specificity(truth: Floats, scores: Floats, specificity: float) -> float:
-    return threshold_at(truth, scores, ("specificity", specificity), midway=False)
-
-
 def lowest_positive_risk(threshold: Floats) -> Floats:
     """Log-odds above a threshold are called positive. So are the risks from this one up, as tables state it."""
     return np.asarray(np.nextafter(expit(threshold), 1))

@@ -18,13 +18,8 @@ from retlab.stats.bootstrap import Estimate, Floats, cases_of_a_mean
 from retlab.stats.metrics import Flags, is_one_of_many
 
 UNSEEN = 4  # a kind of case that makes up four in a sample's size is missed by 2% of samples
-HALF_WAY = (
-    "auroc",
-    "brier",
-    "ece",
-    "auce",
-    "aurc",
-)  # a case that is misjudged moves these about half as far as the others
+# A case that is misjudged moves these about half as far as the others.
+HALF_WAY = ("auroc", "brier", "ece", "auce", "aurc")
 LIMITS = {"kappa": (-1, 1), "quadratic_kappa": (-1, 1), "mae": (0, math.inf), "r2": (-math.inf, 1)}
 LIMITS |= {"nll": (0, math.inf)}
 

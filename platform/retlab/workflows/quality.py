@@ -5,20 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from retlab.cluster.connection import Cluster
-from retlab.cluster.tasks import run_tasks
+from retlab.cluster.mapping import map_calls
+from retlab.cluster.placement import Workload
 from retlab.data.corpus import Corpus
 from retlab.data.photographs import decode_stored
 from retlab.data.quality import Quality, measure_quality
 from retlab.reports.terminal import progress_bar
 
-WITHOUT_RAY = 5000  # photographs, which threads measure sooner than Ray would start
 ROWS_PER_TASK = 64
 
 
 def quality_of(cluster: Cluster, corpus: Corpus) -> list[Quality]:
     stored = np.lexsort([corpus.row, corpus.shard, corpus.source])  # so that each row group is read once
     blocks = np.split(stored, range(ROWS_PER_TASK, len(stored), ROWS_PER_TASK))
-    measured = run_tasks(cluster, _measure, ((corpus.take(rows),) for rows in blocks), len(corpus) <= WITHOUT_RAY)
+    measured = map_calls(cluster, _measure, ((corpus.take(rows),) for rows in blocks), Workload("stored", len(corpus)))
     found: dict[int, Quality] = {}
     with progress_bar("Checking gradability", len(corpus)) as advance:
         for rows, qualities in zip(blocks, measured, strict=True):

@@ -1,23 +1,27 @@
+import math
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, softmax
-from scipy.stats import binomtest
+from scipy.stats import beta, binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
-from retlab.clinical.findings import AGREES, FAILED, HELD, UNKNOWN, calibration_verdict, promise_verdict
-from retlab.clinical.outcomes import Outcome, as_outcomes
+from retlab.clinical.outcomes import Outcome, as_outcomes, as_reported, class_titles, outcome_names
 from retlab.clinical.performance import (
     DECISION_RISKS,
-    Figure,
+    Statistic,
     at_prevalence,
     estimates,
     net_benefit,
     operating_point,
     risk_calibration,
+    share,
 )
+from retlab.clinical.verdicts import AGREES, FAILED, HELD, UNKNOWN, calibration_verdict, promise_verdict
 from retlab.data.tasks import Task
 
 
@@ -76,15 +80,55 @@ def test_net_benefit_is_true_positives_less_weighted_false_ones():
     [((0.93, 0.88, 0.96), HELD), ((0.88, 0.84, 0.92), AGREES), ((0.8, 0.7, 0.89), FAILED), ((1, 0.4, 1), UNKNOWN)],
 )
 def test_a_promise_is_judged_by_its_interval(found, verdict):
-    assert promise_verdict(Figure(*found), 0.9) == verdict
-    assert promise_verdict(Figure(), 0.9) == UNKNOWN
+    assert promise_verdict(Statistic(*found), 0.9, 30).word == verdict
+    assert promise_verdict(Statistic(), 0.9, 0).word == UNKNOWN
+
+
+@pytest.mark.parametrize(("found", "cases", "photographs_each"), [(4, 4, 1), (9, 10, 1), (8, 10, 2), (3, 5, 1)])
+def test_too_few_to_tell_says_how_many_more_cases_would(found, cases, photographs_each):
+    def tells(total):
+        low, high = beta.ppf(
+            [0.025, 0.975], found / cases * total + np.r_[0, 1], (1 - found / cases) * total + np.r_[1, 0]
+        )
+        return low >= 0.75 or high < 0.9
+
+    patients = np.arange(cases).repeat(photographs_each)
+    word, more = promise_verdict(share(patients < found, patients), 0.9, cases)
+    assert word == UNKNOWN
+    assert tells(cases + more)
+    assert not tells(cases + 0.9 * more - 1)
+
+
+def judged(cohort):
+    return calibration_verdict(risk_calibration(cohort), cohort.cases(), cohort.rarer_cases)
 
 
 def test_calibration_is_judged_only_with_enough_cases():
-    cases = {HELD: outcome(1500), FAILED: outcome(1500, shift=1), UNKNOWN: outcome(25)}
-    assert {verdict: calibration_verdict(risk_calibration(one)) for verdict, one in cases.items()} == {
-        verdict: verdict for verdict in cases
-    }
+    cohorts = {HELD: outcome(1500), FAILED: outcome(1500, shift=1), UNKNOWN: outcome(25)}
+    assert [judged(cohort).word for cohort in cohorts.values()] == list(cohorts)
+
+
+def test_about_as_many_more_cases_as_stated_would_judge_the_calibration():
+    small = outcome(50)
+    word, more = judged(small)
+    larger = Outcome.joined([small] * math.ceil(1 + more / 50))
+    assert word == UNKNOWN
+    assert judged(replace(larger, units=np.arange(len(larger)))).word != UNKNOWN
+    assert more < 150
+
+
+@pytest.mark.parametrize(
+    ("task", "classes", "name", "titles"),
+    [
+        ("ICDR>=2", ("not ICDR>=2", "ICDR>=2"), None, ["ICDR>=2", "ICDR>=2: no", "ICDR>=2: yes"]),
+        ("ICDR>=2", ("not ICDR>=2", "ICDR>=2"), "Referable", ["Referable", "Referable: no", "Referable: yes"]),
+        ("ICDR in 2,3", ("not 2 or 3", "2 or 3"), None, ["ICDR=2 or 3", "ICDR=2 or 3: no", "ICDR=2 or 3: yes"]),
+        ("ICDR", ("1", "0"), None, ["ICDR=0", "ICDR: 1", "ICDR: 0"]),
+    ],
+)
+def test_an_outcome_and_its_classes_read_well(task, classes, name, titles):
+    reported = as_reported(Task(task, "binary", ("ICDR",), classes=classes), name)
+    assert [*outcome_names(reported), *class_titles(reported)] == titles
 
 
 @given(st.lists(st.tuples(st.sampled_from([None, *"abc"]), st.booleans(), st.integers(-9, 9)), min_size=1, max_size=20))

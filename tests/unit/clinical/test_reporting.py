@@ -1,4 +1,4 @@
-"""Subgroups, Table 1 and thresholds: nobody is dropped or singled out, and no threshold is made up."""
+"""Subgroups and Table 1: nobody is dropped or singled out."""
 
 from types import SimpleNamespace
 
@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 
 from retlab.clinical.assessment import _breakdowns, subgroup_warnings
-from retlab.clinical.cohorts import EXTERNAL, Answered, describing_columns
-from retlab.clinical.development import develop
+from retlab.clinical.cohorts import describing_columns
 from retlab.clinical.outcomes import Outcome
 from retlab.config.fit import FitSettings
-from retlab.data.tasks import Task
-from retlab.evaluation.splits import CannotSplit
 from retlab.evaluation.subgroups import subgroups
 from retlab.reports.cohort_table import FEW, cohort_table
+from support.clinic import scored
 from support.evaluations import table
 
 
@@ -22,10 +20,8 @@ def sizes(dataset, column):
 
 
 def table_one(dataset):
-    task, count = dataset.tasks["dr"], len(dataset.manifest)
-    answers = np.arange(count), np.zeros((count, 1)), np.zeros(1), [SimpleNamespace(ungradable=False)] * count
-    cohort = Answered("clinic", EXTERNAL, dataset, task, "dr", task.targets(dataset.manifest), *answers)
-    findings = SimpleNamespace(assessments=[SimpleNamespace(cohort=cohort)], development=None, settings=FitSettings())
+    cohort = scored(dataset, "dr", np.zeros(len(dataset.manifest)))
+    findings = SimpleNamespace(tests=[SimpleNamespace(cohort=cohort)], development=None, settings=FitSettings())
     return dict(cohort_table(findings))
 
 
@@ -86,17 +82,3 @@ def test_the_default_draws_can_show_the_one_of_thirteen_sites_where_the_model_fa
     (found,) = _breakdowns(cohort, Outcome("dr", truth, log_odds, log_odds, rows, rows), FitSettings())
     assert found.p_values["auroc"] < 0.05
     assert not subgroup_warnings([SimpleNamespace(breakdowns=[found])], FitSettings().report.draws)
-
-
-def test_one_positive_case_never_leaves_the_threshold_at_even_odds():
-    targets = np.c_[np.arange(40) == 0, np.arange(40) % 2].astype(float)
-    features = (targets * [4, 2] + np.random.default_rng(0).normal(size=(40, 2))).astype(np.float32)
-    candidates, cases = [(features, np.full(2, 0.5))], np.arange(40)
-    with pytest.raises(CannotSplit, match="too few cases of the class 'yes'"):
-        develop(
-            Task("rare", "binary", ("rare",), (0, 1), ("no", "yes")), candidates, targets[:, :1], cases, FitSettings()
-        )
-    found = develop(
-        Task("both", "multilabel", ("a", "b"), classes=("a", "b")), candidates, targets, cases, FitSettings()
-    )
-    assert 0 != found.thresholds[0] < found.head.logits(features)[0, 0]

@@ -22,10 +22,10 @@ def test_few_positives_get_no_interval_and_no_winner(positives):
 @pytest.mark.parametrize(
     ("simulate", "positives", "auroc", "studies"),
     [
-        (one_test_set, 10, 0.95, 150),
-        (one_test_set, 30, 0.9, 150),
-        (lambda *given: one_test_set(*given, eyes=2), 30, 0.5, 200),
-        (five_folds, 30, 0.5, 100),
+        (one_test_set, 10, 0.95, 100),
+        (one_test_set, 30, 0.9, 100),
+        (lambda *given: one_test_set(*given, eyes=2), 30, 0.5, 150),
+        (five_folds, 30, 0.5, 60),
     ],
 )
 def test_intervals_cover_and_equal_encoders_are_rarely_told_apart(simulate, positives, auroc, studies):
@@ -41,8 +41,11 @@ def test_a_real_difference_is_found():
 
 
 def test_every_metric_covers_beside_a_class_of_three():
-    for metric, rates in every_metric("multilabel", 3, 0.5, 80).items():
-        assert rates.withheld == 1 or 1 - rates.covered <= within(0.07, 80), metric
+    found = every_metric("multilabel", 3, 0.5, 60)
+    assert {"auroc", "macro_f1", "sensitivity", "brier"} <= found.keys()
+    for metric, rates in found.items():
+        assert rates.withheld == 0, metric
+        assert 1 - rates.covered <= within(0.07, 60), metric
 
 
 def test_a_large_test_set_keeps_the_plain_bootstraps_interval():

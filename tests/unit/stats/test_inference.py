@@ -11,7 +11,7 @@ from sklearn.metrics import roc_curve
 
 from retlab.stats import bootstrap as resampling
 from retlab.stats.bootstrap import bootstrap, mean_of, mean_of_repeats
-from retlab.stats.calibration import fit_temperature, threshold_at_specificity
+from retlab.stats.calibration import fit_temperature, threshold_at
 from retlab.stats.significance import (
     clopper_pearson,
     clustered_proportion,
@@ -126,7 +126,7 @@ def test_no_temperature_is_fitted_to_one_class_or_to_no_mistake():
 def test_the_threshold_gives_the_best_sensitivity_that_the_roc_curve_allows(seed, specificity):
     truth = np.arange(80) % 2
     scores = np.round(np.random.default_rng(seed).normal(truth), 1)
-    called = scores > threshold_at_specificity(truth, scores, specificity)
+    called = scores > threshold_at(truth, scores, ("specificity", specificity), midway=False)
     false_rate, true_rate, _ = roc_curve(truth, scores, drop_intermediate=False)
     assert 1 - called[truth == 0].mean() >= specificity - 1e-9
     assert called[truth == 1].mean() == pytest.approx(true_rate[false_rate <= 1 - specificity + 1e-9].max())
