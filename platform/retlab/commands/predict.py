@@ -6,8 +6,9 @@ import csv
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from retlab.cluster.actors import device_without_ray, map_rows
 from retlab.cluster.connection import Cluster
+from retlab.cluster.on_device import map_rows
+from retlab.cluster.placement import Workload, needs_ray
 from retlab.cluster.shared_storage import require_shared
 from retlab.config.evaluation import PredictSettings
 from retlab.config.loading import Overrides, resolve
@@ -20,8 +21,8 @@ from retlab.models.folders import is_model, model_folder, model_label
 from retlab.models.loading import load_model
 from retlab.models.model import Model
 from retlab.models.photographs import InputPhotograph, photographs_in
-from retlab.models.predictions import Prediction
 from retlab.models.segmenter import Segmenter
+from retlab.reports.prediction_page import MARK, prediction_page
 from retlab.reports.spreadsheet import read_csv, write_csv
 from retlab.reports.terminal import warn
 from retlab.workflows.prediction import LabelPredictor, MaskPredictor
@@ -38,7 +39,7 @@ class PredictResult:
     ungradable: int
     heatmaps: str | None
     masks: str | None
-    report: str | None = None
+    report: str | None
 
     def __str__(self) -> str:
         counts = {
@@ -72,17 +73,22 @@ def predict(
     loaded, label = load_model(folder, encoder), model_label(folder)
     photographs = photographs_in(sources, loaded.manifest, warn)
     predictor = _predictor(loaded, photographs, table, heatmaps, settings)
+    page = _beside(table, "report.html")
     _refuse_to_lose(table, label, predictor)
+    if isinstance(loaded, Model) and page.exists() and MARK.encode() not in page.read_bytes():
+        raise UserError(f"{page} exists, and isn't a page of predictions. Choose another --out, or delete it.")
 
     with Cluster(settings=settings.cluster) as cluster:
-        if not device_without_ray(settings.device, len(photographs), settings.without_ray):
+        workload = Workload("prediction", len(photographs), settings.device, settings.without_ray)
+        if needs_ray(cluster, workload):
             require_shared(cluster, sources, [predictor.pictures] if predictor.pictures else [])
-        blocks = map_rows(cluster, predictor, len(photographs), settings.device, "Predicting", settings.without_ray)
-        by_first_place = {places[0]: block for places, block in blocks}
-    predictions: list[Prediction] = [row for place in sorted(by_first_place) for row in by_first_place[place]]
+        blocks = map_rows(cluster, predictor, workload, "Predicting")
+        predictions = [prediction for _, block in blocks for prediction in block]
 
     columns, rows = predictor.columns, [prediction.row | {"model": label} for prediction in predictions]
     write_csv(table, columns, ([row.get(column) for column in columns] for row in rows))
+    if isinstance(loaded, Model):
+        page.write_text(prediction_page(loaded, label, predictions, predictor.pictures))
     pictures = str(predictor.pictures) if predictor.pictures else None
     return PredictResult(
         out=str(table),
@@ -92,6 +98,7 @@ def predict(
         ungradable=sum(bool(prediction.fault) for prediction in predictions),
         heatmaps=pictures if isinstance(loaded, Model) else None,
         masks=pictures if isinstance(loaded, Segmenter) else None,
+        report=str(page) if isinstance(loaded, Model) else None,
     )
 
 

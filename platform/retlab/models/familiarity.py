@@ -42,3 +42,10 @@ class Familiarity:
         along = centred @ self.basis
         rest = ((centred - along @ self.basis.T) ** 2).sum(1, keepdims=True)
         return np.asarray(np.sqrt((np.hstack([along**2, rest]) / self.variances).sum(1)))
+
+    def spread_along(self, weights: Floats, deviations: Floats) -> float:
+        """About the standard deviation of `features @ weights` in training. `deviations` are each feature's own."""
+        along = (weights @ self.basis) ** 2
+        variance = np.r_[along, weights @ weights - along.sum()] @ self.variances
+        total = self.variances[:-1].sum() + self.variances[-1] * (len(weights) - len(along))
+        return float(np.sqrt(variance / total * (deviations**2).sum()))  # the ratio undoes the scaling in `fit`

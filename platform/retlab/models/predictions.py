@@ -29,6 +29,10 @@ class Prediction:
     logits: Floats | None = None  # a classifier's
     fault: str = ""  # why it is ungradable
 
+    @property
+    def is_gradable(self) -> bool:
+        return self.logits is not None and not self.fault
+
     @classmethod
     def unreadable(cls, photograph: InputPhotograph, error: Unreadable) -> Prediction:
         return cls(photograph, {"path": photograph.path, "problem": f"unreadable: {error}"})

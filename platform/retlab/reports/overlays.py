@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import io
-from dataclasses import replace
 
 import numpy as np
-from matplotlib import colormaps, font_manager
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from retlab.encoders.preprocessing import Preprocessing
-
 SIDE, CAPTION = 448, 26
-MAX_OPACITY = 0.75
+MAX_OPACITY = 0.8
+# The one scale of all maps: full heat is a rise of 0.5 in the log-odds from a hundredth of the picture.
+FULL_HEAT = 50
+GAMMA = 0.7  # below 1, so that a small lesion still shows beside a large one
 
 
-def heat_overlay(photograph: Image.Image, fit: Preprocessing, heat: np.ndarray, caption: str) -> bytes:
-    """A JPEG of what the encoder saw, beside a grey copy under the heat. The colours span this one map."""
-    seen = replace(fit, size=SIDE).pixels(photograph)
-    enlarged = Image.fromarray(heat / (heat.max() or 1)).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
-    level = np.asarray(enlarged).clip(0, 1)
-    grey = seen[..., 1:2] * min(3.0, 200 / max(1, np.quantile(seen[..., 1], 0.99)))  # green shows vessels and lesions
-    colours = colormaps["autumn"](level, bytes=True)[..., :3]
-    overlaid = (grey + MAX_OPACITY * level[..., None] * (colours - grey)).clip(0, 255).astype(np.uint8)
+def heat_overlay(pixels: NDArray[np.uint8], heat: NDArray[np.float32], caption: str) -> bytes:
+    """A JPEG of what the encoder saw, beside a grey copy that is red, and then yellow, where the score was raised."""
+    from matplotlib import font_manager  # slow to import
+
+    seen = np.asarray(Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
+    density = Image.fromarray(heat * heat.size).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
+    level = (np.asarray(density) / FULL_HEAT).clip(0, 1)[..., None] ** GAMMA  # [SIDE, SIDE, 1]
+    green = seen[..., 1:2]  # it shows vessels and lesions best
+    grey = green * min(3.0, 170 / max(1, np.quantile(green, 0.99)))
+    colours = (255, 0, 0) + level * (0, 255, 0)
+    opacity = MAX_OPACITY * np.minimum(2 * level, 1)
+    overlaid = (grey + opacity * (colours - grey)).clip(0, 255).astype(np.uint8)
+
     page = Image.new("RGB", (2 * SIDE, SIDE + CAPTION))
     page.paste(Image.fromarray(np.hstack([seen, overlaid])), (0, CAPTION))
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 15)

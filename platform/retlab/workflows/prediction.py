@@ -67,10 +67,10 @@ class LabelPredictor:
 
     def _draw(self, folder: Location, path: str, image: Image.Image, logits: Floats) -> list[str]:
         """Writes a photograph's heat maps, and returns their file names."""
-        task, fit = self.model.task, self.model.encoder.preprocessing
+        task, pixels = self.model.task, self.model.encoder.preprocessing.pixels(image)
         classes, chances = self._classes_to_draw(logits), self.model.probabilities(logits[None])[0]
         names = []
-        for index, heat in zip(classes, heat_maps(self.model, fit.pixels(image), classes), strict=True):
+        for index, heat in zip(classes, heat_maps(self.model, pixels, classes), strict=True):
             if task.kind == "regression":
                 label, caption = task.name, f"What raises {task.name} ({chances[0]:.4g})"
             else:
@@ -80,7 +80,7 @@ class LabelPredictor:
                     shown = self.model.manifest.outcome or shown
                 caption = f"Evidence for {shown} (probability {chances[index]:.2f})"
             names.append(_file_name(path, label, "jpg"))
-            (folder / names[-1]).write_bytes(heat_overlay(image, fit, heat, caption))
+            (folder / names[-1]).write_bytes(heat_overlay(pixels, heat, caption))
         return names
 
 
