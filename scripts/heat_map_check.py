@@ -25,12 +25,13 @@ from retlab.models.photographs import InputPhotograph
 from retlab.stats.significance import clopper_pearson
 
 GRID, CELL = 28, 16
+LESIONS, HARD_EXUDATES = ("_MA", "_HE", "_EX", "_SE"), ("_EX",)
 LIT_LEVEL, MARKED_LEVEL = 20, 64  # of 255, after resizing
 
 
-def lesion_mask(folder: Path, photograph: Path) -> Image.Image:
-    """All four kinds of lesion together. The disc's mask is left out."""
-    files = [file for file in folder.glob(f"**/{photograph.stem}_*") if not file.stem.endswith("_OD")]
+def lesion_mask(folder: Path, photograph: Path, kinds: tuple[str, ...]) -> Image.Image:
+    """These kinds of lesion together, by the endings of their files' names."""
+    files = [file for file in folder.glob(f"**/{photograph.stem}_*") if file.stem.endswith(kinds)]
     marked = np.any([np.asarray(Image.open(file).convert("RGB")).any(2) for file in files], 0)
     return Image.fromarray(marked).convert("RGB")
 
@@ -46,12 +47,14 @@ def in_cells(pixels: np.ndarray) -> np.ndarray:
     return np.asarray(levels).reshape(GRID, CELL, GRID, CELL).max((1, 3))
 
 
-def scores(heat: np.ndarray, lesions: np.ndarray, field: np.ndarray) -> dict[str, float]:
+def scores(heat: np.ndarray, lesions: np.ndarray, exudates: np.ndarray, field: np.ndarray) -> dict[str, float]:
     hottest = heat == heat.max()
+    exudate_or_healthy = field & (exudates | ~lesions)
     return {
         "peak on a lesion": lesions[hottest].mean(),
         "heat on lesions": heat[lesions].sum() / (heat.sum() or 1),
         "cell AUROC": roc_auc_score(lesions[field], heat[field]),
+        "of exudates": roc_auc_score(exudates[exudate_or_healthy], heat[exudate_or_healthy]),
     }
 
 
@@ -64,11 +67,12 @@ def check(model: Model, folder: Path, files: list[Path]) -> pd.DataFrame:
         photograph, _ = InputPhotograph(file.name, Location.of(file)).read(model.manifest)
         pixels = model.encoder.preprocessing.pixels(photograph)
         field = in_cells(pixels) > LIT_LEVEL
-        lesions = in_cells(as_seen(model, lesion_mask(folder, file), photograph)) > MARKED_LEVEL
+        masks = (lesion_mask(folder, file, kinds) for kinds in (LESIONS, HARD_EXUDATES))
+        lesions, exudates = (in_cells(as_seen(model, mask, photograph)) > MARKED_LEVEL for mask in masks)
         (heat,) = heat_maps(model, pixels, [1])
         drawn = np.asarray(Image.fromarray(heat).resize((GRID, GRID), Image.Resampling.BILINEAR)).clip(0)
         for name, candidate in {"model": drawn, "centre": bell * field, "even": 1.0 * field}.items():
-            table.append({"set": file.parent.name, "map": name} | scores(candidate, lesions, field))
+            table.append({"set": file.parent.name, "map": name} | scores(candidate, lesions, exudates, field))
     return pd.DataFrame(table)
 
 
@@ -85,7 +89,7 @@ def main() -> None:
         peaks = part.loc[part["map"] == "model", "peak on a lesion"].round()
         low, high = clopper_pearson(int(peaks.sum()), len(peaks))
         print(f"\n{name}: the model's peak is on a lesion in {peaks.sum():g} of {len(peaks)} ({low:.0%} to {high:.0%})")
-        print(part.drop(columns="set").groupby("map", sort=False).agg(["mean", "sem"]).round(3))
+        print(part.drop(columns="set").groupby("map", sort=False).agg(["mean", "sem"]).round(3).to_string())
 
 
 if __name__ == "__main__":

@@ -99,10 +99,8 @@ def _joined_maps(model: Model, network: JoinedNetwork, images: Tensor, classes: 
 def _feature_weights(model: Model, features: Tensor, index: int) -> Tensor:
     """[D]: how the calibrated log-odds of a class moves with each of this photograph's features."""
     head, kind = model.head, model.task.kind
-    if kind == "binary":
-        by_logit = np.array([1.0 if index else -1.0])
-    else:
-        by_logit = np.eye(len(head.bias))[index]
+    one_logit = np.array([[-1.0], [1.0]])  # a binary head's, which speaks against its first class
+    by_logit = (one_logit if kind == "binary" else np.eye(len(head.bias)))[index]
     if is_one_of_many(kind):  # against the other classes, each as far as it is likely
         logits = head.logits(features.detach().cpu().numpy())
         by_logit -= softmax(np.nan_to_num(np.where(by_logit, -np.inf, logits), neginf=-1e30))
@@ -134,7 +132,8 @@ def _as_grid(output: Tensor) -> Tensor:
 def _shared_out(change: Tensor, influence: Tensor) -> Tensor:
     """A map that adds up to the change, over the places that push its way. Ordinary anatomy pushes both ways."""
     shares = (change.detach().sign() * influence).relu()
-    return change.detach() * shares / (shares.sum() or 1)
+    shares = shares if shares.any() else torch.ones_like(shares)  # no place stands out
+    return change.detach() * shares / shares.sum()
 
 
 def _in_cells(grid: Tensor, place: Square, size: int) -> Tensor:

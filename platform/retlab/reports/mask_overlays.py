@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageColor
 from scipy import ndimage
 
-from retlab.data.annotations import Mask
+from retlab.data.masks.annotations import Mask
 from retlab.reports.pages import data_uri
 
 COLOURS = ("#00d0ff", "#ffe000", "#ff50c8", "#40ff80", "#ff8000", "#a090ff", "#ffffff")  # to show on grey

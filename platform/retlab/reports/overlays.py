@@ -12,7 +12,6 @@ SIDE, CAPTION = 448, 26
 MAX_OPACITY = 0.8
 # The one scale of all maps: full heat is a rise of 0.5 in the log-odds from a hundredth of the picture.
 FULL_HEAT = 50
-GAMMA = 0.7  # below 1, so that a small lesion still shows beside a large one
 
 
 def heat_overlay(pixels: NDArray[np.uint8], heat: NDArray[np.float32], caption: str) -> bytes:
@@ -21,11 +20,11 @@ def heat_overlay(pixels: NDArray[np.uint8], heat: NDArray[np.float32], caption: 
 
     seen = np.asarray(Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BICUBIC))
     density = Image.fromarray(heat * heat.size).resize((SIDE, SIDE), Image.Resampling.BICUBIC)
-    level = (np.asarray(density) / FULL_HEAT).clip(0, 1)[..., None] ** GAMMA  # [SIDE, SIDE, 1]
+    level = (np.asarray(density) / FULL_HEAT).clip(0, 1)[..., None]  # [SIDE, SIDE, 1]
     green = seen[..., 1:2]  # it shows vessels and lesions best
     grey = green * min(3.0, 170 / max(1, np.quantile(green, 0.99)))
     colours = (255, 0, 0) + level * (0, 255, 0)
-    opacity = MAX_OPACITY * np.minimum(2 * level, 1)
+    opacity = MAX_OPACITY * np.minimum(3 * level, 1)  # so that a small lesion still shows beside a large one
     overlaid = (grey + opacity * (colours - grey)).clip(0, 255).astype(np.uint8)
 
     page = Image.new("RGB", (2 * SIDE, SIDE + CAPTION))
