@@ -71,7 +71,7 @@ def test_a_mirrored_photograph_gets_the_mirrored_map():
     assert mirrored[:, ::-1] == pytest.approx(heat, abs=1e-3 * float(np.abs(heat).max()))
 
 
-def test_lesions_get_heat_only_as_far_as_the_head_reads_them():
+def test_each_part_gives_heat_only_as_far_as_the_head_reads_it():
     model = load_model(Location.of(SAMPLES / "joined-fit/model"))
     network, pixels = model.encoder.model, eye_for(model)
     part = np.repeat(list(network.widths()), list(network.widths().values()))
@@ -86,6 +86,7 @@ def test_lesions_get_heat_only_as_far_as_the_head_reads_them():
     near_disc[max(0, top - 2) : top + side + 4, max(0, left - 2) : left + side + 4] = True
     assert map_from("disc")[near_disc].any()
     assert not map_from("disc")[~near_disc].any()
+    assert map_from("whole").std() > 0.1 * map_from("whole").mean()
     assert map_from("lesions")[~near_disc].any()
 
 

@@ -114,9 +114,11 @@ def _influence(change: Tensor, layers: Sequence[Tensor]) -> Tensor:
     gradients = torch.autograd.grad(change, layers, retain_graph=True, allow_unused=True)
     grids = []
     for layer, gradient in zip(layers, gradients, strict=True):
-        if gradient is not None:
+        if gradient is not None and gradient.any():  # another view's is zero
             activations, slopes = _as_grid(layer[0].detach()), _as_grid(gradient[0])
             grids.append(((activations - activations.mean((0, 1))) * slopes).sum(2))
+    if not grids:  # a label that training couldn't learn
+        return change.new_zeros(1, 1)
     return torch.stack([grid for grid in grids if grid.shape == grids[-1].shape]).sum(0)
 
 
@@ -132,7 +134,8 @@ def _as_grid(output: Tensor) -> Tensor:
 def _shared_out(change: Tensor, influence: Tensor) -> Tensor:
     """A map that adds up to the change, over the places that push its way. Ordinary anatomy pushes both ways."""
     shares = (change.detach().sign() * influence).relu()
-    shares = shares if shares.any() else torch.ones_like(shares)  # no place stands out
+    if not shares.any():  # no place stands out
+        shares = torch.ones_like(shares)
     return change.detach() * shares / shares.sum()
 
 
