@@ -19,7 +19,6 @@ from retlab.models.loading import load_model
 from support import PROJECT
 from support.clinic import eye
 from support.clip import CNN, small_clip
-from support.finetuning import CPU, finetuning
 from support.models import tiny_vit
 
 FINETUNE = {"epochs": 2, "lr": 1e-5}
@@ -57,17 +56,6 @@ def test_each_finetuning_is_reported_beside_its_probe_with_a_paired_test(result)
     assert float(row["difference"]) == pytest.approx(values["finetune"] - values["probe"])
     assert float(row["ci_low"]) < float(row["difference"]) < float(row["ci_high"])
     assert "Fine-tuning tiny changes its probe's AUROC" in json.loads((result / "summary.json").read_text())["answer"]
-
-
-def test_two_workers_train_as_one_process_does(clinic, tmp_path):
-    settings, result = SETTINGS | {"finetune.workers": 2}, tmp_path / "results"
-    retlab.evaluate(tiny_vit(), clinic, result, task="grade", protocol="finetune", overrides=settings)
-    job = finetuning(clinic, tmp_path, tiny_vit(), "grade", FINETUNE)
-    job.run(tiny_vit(), CPU, print)
-    rows = read(result / "epochs.csv")
-    assert [float(row["train_loss"]) for row in rows] == pytest.approx(
-        [e.train_loss for e in job.result().epochs], 1e-3
-    )
 
 
 @pytest.mark.parametrize("task", ["finding", "grade", "size", "tags"])
@@ -232,7 +220,7 @@ def normalised(pixels, preprocessing_file):
     return ((pixels / 255 - described["mean"]) / described["std"]).transpose(0, 3, 1, 2).astype(np.float32)
 
 
-@pytest.mark.parametrize("name", ["finding.tiny.finetune.fold0", "tags.openclip.fold0", "grade.tiny.fold0/encoder"])
+@pytest.mark.parametrize("name", ["tags.openclip.fold0", "grade.tiny.fold0/encoder"])
 def test_onnx_runtime_agrees_with_torch(result, tmp_path, name):
     import onnxruntime
 

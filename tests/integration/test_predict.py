@@ -20,6 +20,8 @@ from retlab.reports.model_card import write_card
 from support.fitted import model_on
 from support.models import tiny_vit
 
+OUTCOME = "referable disease"
+
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
@@ -34,7 +36,7 @@ def photos(tmp_path_factory):
 def model(tmp_path):
     encoder = tiny_vit()
     features = encoder.embed(synthetic_eye(seed, 48).image for seed in range(16))
-    fitted = model_on(encoder, features, outcome="referable disease", threshold=8, temperature=2, sensitivity=0.9)
+    fitted = model_on(encoder, features, outcome=OUTCOME, threshold=8, temperature=2, sensitivity=0.9)
     write_model(Location.of(tmp_path / "model"), fitted, Provenance())
     return tmp_path / "model"
 
@@ -88,9 +90,9 @@ def test_a_recalibrated_copy_has_the_new_risks_and_threshold(model, photos, tmp_
     write_model(folder := Location.of(tmp_path / "copy"), copy, Provenance())
     write_card(folder, ["A *note*"], [["Metric", "Value"], ["a|b", "1"]])
     before, after = (pd.read_csv(retlab.predict(each, photos, f"{each}.csv").out) for each in (model, str(folder)))
-    np.testing.assert_allclose(after.spotted, expit(0.5 * logit(before.spotted) - 1), atol=1e-4)
+    np.testing.assert_allclose(after[OUTCOME], expit(0.5 * logit(before[OUTCOME]) - 1), atol=1e-4)
     assert after.threshold[0] == pytest.approx(expit(-1.2))
-    assert list(after.prediction == "spotted") == list(after.spotted >= after.threshold)
+    assert list(after.prediction == OUTCOME) == list(after[OUTCOME] >= after.threshold)
     card = (tmp_path / "copy/README.md").read_text()
     assert all(words in card for words in ("80% specificity", "recalibrated on site", r"\*note\*", r"| a\|b | 1 |"))
 

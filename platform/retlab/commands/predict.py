@@ -120,8 +120,8 @@ def _predictor(
         return MaskPredictor(model, photographs, _beside(table, "masks"), overlays=heatmaps)
     if settings.heatmap_classes and not heatmaps:
         raise UserError("heatmap_classes chooses among heat maps. Add --heatmaps.")
-    if unknown := set(settings.heatmap_classes) - set(model.task.classes):
-        raise UserError(f"The model has no class '{unknown.pop()}'. It has: {some_of(model.task.classes, 60)}.")
+    if unknown := set(settings.heatmap_classes) - set(model.manifest.classes):
+        raise UserError(f"The model has no class '{unknown.pop()}'. It has: {some_of(model.manifest.classes, 60)}.")
     return LabelPredictor(model, photographs, _beside(table, "heatmaps") if heatmaps else None, settings)
 
 

@@ -21,6 +21,7 @@ REDUCE = (
 FITS = {
     "pad": "Resize the long side to `size`, and pad the short side with black, equally on both sides.",
     "pad-corner": "Resize the long side to `size`, and pad with black at the right or the bottom.",
+    "field": "Cut out the field of view, on black. Resize its long side to `size`, and pad the short side with black.",
     "crop": "Resize the short side to `size / crop_share`, and cut out the centre.",
     "stretch": "Resize both sides to `size / crop_share`, and cut out the centre.",
 }
@@ -77,5 +78,5 @@ def export_notes(encoder: Encoder, model: Model | Segmenter | None) -> dict[str,
     if isinstance(model, Model):
         task, risks = model.task, model.risk_thresholds
         threshold = risks[0] if task.kind == "binary" else risks or None
-        notes |= {"task": task.name, "kind": task.kind, "classes": task.classes, "threshold": threshold}
+        notes |= {"task": task.name, "kind": task.kind, "classes": model.manifest.classes, "threshold": threshold}
     return {"steps": " ".join([*steps, "The Python file beside this one does exactly that."])} | notes

@@ -110,6 +110,12 @@ class ClassifierManifest(Manifest, frozen=True):
     recalibrated_on: str | None = None
 
     @property
+    def classes(self) -> tuple[str, ...]:
+        """As predictions name them. The user's name for a yes-or-no outcome replaces the task's own classes."""
+        is_named = self.outcome and self.task.kind == "binary"
+        return (f"no {self.outcome}", f"{self.outcome}") if is_named else self.task.classes
+
+    @property
     def aim(self) -> Aim | None:
         """What the threshold was set to reach."""
         if self.threshold is None:

@@ -86,10 +86,6 @@ class Model:
         familiarity = Familiarity(*(arrays[f"familiarity.{name}"] for name in ("centre", "basis", "variances")))
         return cls(manifest, encoder, head_from_arrays(arrays), familiarity)
 
-    @property
-    def about(self) -> dict[str, Any]:  # FORMER
-        return self.manifest.model_dump(exclude_unset=True)
-
 
 def head_from_arrays(arrays: dict[str, Any]) -> Head:
     return Head(arrays["mean"], arrays["std"], arrays["weight"], arrays["bias"], c=math.nan)

@@ -77,12 +77,12 @@ def _answer_cells(model: Model, logits: Floats) -> dict[str, Any]:
     rounded = np.where(is_near_threshold, chances, chances.round(6)).tolist()
     if model.task.kind == "regression":
         return {"prediction": rounded[0]}
-    called = "; ".join(model.task.classes[index] for index in model.called(logits))
+    called = "; ".join(model.manifest.classes[index] for index in model.called(logits))
     return {"prediction": called} | dict(zip(_class_columns(model), rounded, strict=True)) | _threshold_cells(model)
 
 
 def _class_columns(model: Model) -> list[str]:
-    return [f"class {name}" if name in LEADING + TRAILING else name for name in model.task.classes]
+    return [f"class {name}" if name in LEADING + TRAILING else name for name in model.manifest.classes]
 
 
 def _quality_columns(model: Model) -> list[str]:
@@ -90,10 +90,10 @@ def _quality_columns(model: Model) -> list[str]:
 
 
 def _threshold_cells(model: Model) -> dict[str, float]:
-    names = ["threshold"] if model.task.kind == "binary" else [f"threshold {label}" for label in model.task.classes]
+    names = ["threshold"] if model.task.kind == "binary" else [f"threshold {label}" for label in model.manifest.classes]
     return {_unlike_a_class(name, model): risk for name, risk in zip(names, model.risk_thresholds, strict=False)}
 
 
 def _unlike_a_class(column: str, model: Model) -> str:
     """A model of gradability may have a class `ungradable`, which keeps its column."""
-    return f"retlab {column}" if column in model.task.classes else column
+    return f"retlab {column}" if column in model.manifest.classes else column

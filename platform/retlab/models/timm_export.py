@@ -28,8 +28,8 @@ def write_timm(encoder: Encoder, model: Model | Segmenter | None, folder: Locati
         raise _refusal(f"'{encoder.name}' isn't a network that timm can build")
     if encoder.readout != "cls":
         raise _refusal(f"timm can't build the read-out '{encoder.readout}' of '{encoder.name}'")
-    if model and model.manifest.prepare.crop_to_field:
-        raise _refusal("timm's transform can't crop a photograph to its field of view, as this model needs")
+    if encoder.preprocessing.fit == "field" or (model and model.manifest.prepare.crop_to_field):
+        raise _refusal(f"timm's transform can't crop a photograph to its field of view, as '{encoder.name}' needs here")
     if encoder.preprocessing.fit == "pad-corner":
         raise _refusal(f"timm's transform can't pad at the right and the bottom, as '{encoder.name}' needs")
 
@@ -57,7 +57,7 @@ def _save_with_classifier(encoder: TimmEncoder, model: Model, folder: Location) 
     for section in (config, config["model_args"], config["pretrained_cfg"]):
         section["num_classes"] = len(bias)
     config["pretrained_cfg"]["classifier"] = next(name for name, module in network.named_modules() if module is layer)
-    (folder / CONFIG).write_json(config | {"label_names": model.task.classes or [model.task.name]})
+    (folder / CONFIG).write_json(config | {"label_names": model.manifest.classes or [model.task.name]})
 
 
 @torch.no_grad()

@@ -51,7 +51,7 @@ def as_text(value: object) -> str:
 
 def _task_facts(manifest: ClassifierManifest) -> Iterator[str]:
     yield f"Task: {manifest.task}."
-    if manifest.task.classes:
+    if manifest.task.classes and manifest.task.kind != "binary":
         yield f"Classes: {', '.join(manifest.task.classes)}."
     if manifest.aim:
         metric, share = manifest.aim

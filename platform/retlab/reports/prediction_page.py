@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from retlab.clinical.outcomes import outcome_names
+from retlab.clinical.outcomes import as_reported, outcome_names
 from retlab.data.photographs import encode_jpeg
 from retlab.io.records import fingerprint
 from retlab.io.storage import Location
@@ -35,8 +35,8 @@ def prediction_page(model: Model, label: str, predictions: Sequence[Prediction],
     for prediction in [prediction for prediction in set_apart if prediction.fault][:MOST_PICTURES_SET_APART]:
         pictures[prediction.photograph.path] = _pictures(model, prediction, None)
 
-    task = model.task
-    outcome = model.manifest.outcome or (outcome_names(task)[0] if task.kind == "binary" else task.name)
+    task = as_reported(model.task, model.manifest.outcome)
+    outcome = outcome_names(task)[0] if task.kind == "binary" else task.name
     return render(
         "predictions.html",
         title=f"Predictions of {outcome}",

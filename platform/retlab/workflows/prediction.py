@@ -57,10 +57,9 @@ class LabelPredictor:
         return predictions
 
     def _classes_to_draw(self, logits: Floats) -> list[int]:
-        task = self.model.task
         if self.settings.heatmap_classes:
-            return [task.classes.index(name) for name in self.settings.heatmap_classes]
-        if task.kind == "binary":
+            return [self.model.manifest.classes.index(name) for name in self.settings.heatmap_classes]
+        if self.model.task.kind == "binary":
             return [1]
         likeliest = int(np.nan_to_num(logits, nan=-np.inf).argmax())
         return self.model.called(logits) or [likeliest]
@@ -74,10 +73,8 @@ class LabelPredictor:
             if task.kind == "regression":
                 label, caption = task.name, f"What raises {task.name} ({chances[0]:.4g})"
             else:
-                label = task.classes[index]
+                label = self.model.manifest.classes[index]
                 shown = f"{task.name} {label}" if label.isdecimal() else label
-                if task.kind == "binary" and index == 1:
-                    shown = self.model.manifest.outcome or shown
                 caption = f"Evidence for {shown} (probability {chances[index]:.2f})"
             names.append(_file_name(path, label, "jpg"))
             (folder / names[-1]).write_bytes(heat_overlay(pixels, heat, caption))
