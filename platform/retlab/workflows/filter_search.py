@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from retlab.cluster.connection import Cluster
 from retlab.cluster.reservations import ONE_CPU
 from retlab.data.dataset import Dataset
-from retlab.evaluation.plan import distinct_names
+from retlab.evaluation.cohorts import distinct_names
 from retlab.pipeline.trials import Trainable, quick_trials
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.reports.filter_report import filter_findings

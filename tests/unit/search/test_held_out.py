@@ -6,8 +6,9 @@ import pytest
 
 from retlab.config.evaluation import EvaluateSettings
 from retlab.data.tasks import Task
+from retlab.evaluation.cohorts import Cohort
 from retlab.evaluation.held_out import on_held_out_patients
-from retlab.evaluation.plan import Cohort, Plan
+from retlab.evaluation.plan import Plan
 
 PATIENTS = np.arange(240) // 2
 
