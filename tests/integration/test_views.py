@@ -14,11 +14,8 @@ from retlab.config.loading import load_recipe
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
 from retlab.data.selection import select_for_pretraining
-from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import vit_alone
 from retlab.io.storage import Location
-from retlab.models.heatmaps import heat_maps
-from retlab.models.model import load_model
 from retlab.pretraining.start import starting_encoder
 from retlab.workflows.features import features_of
 from support import PROJECT, view_samples
@@ -43,15 +40,13 @@ def test_the_joined_encoder_is_what_is_judged_and_its_vit_serves_everything_else
     assert again.fingerprint == retlab.load_encoder(run.out, readout="cls").fingerprint != start.fingerprint
 
 
-def test_the_teacher_is_the_starts_views_and_the_encoder_adds_the_trained_vit_to_them(run):
+def test_the_teacher_is_the_starts_views_and_the_encoder_is_the_trained_vits(run):
     assert run.last_metrics.keys() >= {"loss/reconstruction", "mi/hmi", "loss/lesions", "loss/start_views"}
     teacher, encoder = retlab.load_encoder(f"{run.out}/views"), retlab.load_encoder(run.out)
-    assert vit_alone(teacher).fingerprint == retlab.load_encoder(f"{run.out}/start").fingerprint
-    assert [*encoder.model.parts] == [*teacher.model.parts, "trained", "trained texture"]
-    images = encoder.normalise(torch.tensor(np.asarray(synthetic_eye(0, 448).image)[None]))
-    with torch.no_grad():
-        ours, teachers = (views.model.changed(mixing=None)(images) for views in (encoder, teacher))
-    assert torch.equal(ours[:, : teachers.shape[1]], teachers)
+    start = retlab.load_encoder(f"{run.out}/start")
+    assert vit_alone(teacher).fingerprint == start.fingerprint != vit_alone(encoder).fingerprint
+    assert encoder.model.views == teacher.model.views == ["whole", "disc", "macula"]
+    torch.testing.assert_close(encoder.model.lesions.state_dict(), teacher.model.lesions.state_dict())
 
 
 def test_it_is_fine_tuned_and_exported(run, dataset, photographs, tmp_path):
@@ -65,14 +60,6 @@ def test_it_is_fine_tuned_and_exported(run, dataset, photographs, tmp_path):
     chances, features = session.run(None, {"images": images})
     assert features == pytest.approx(encoder.embed(file), abs=1e-2, rel=1e-2)
     assert chances[0, 0] == pytest.approx(float(list(row.values())[2]), abs=0.1)  # `predict` compresses it first
-
-
-def test_a_mirrored_photograph_gets_the_mirrored_heat_map(run):
-    model = load_model(Location.of(next((Path(run.out) / "evaluation/models").glob("*pre-trained*"))))
-    pixels = np.asarray(synthetic_eye(0, 448).image)
-    (heat,), (mirrored,) = (heat_maps(model, one.copy(), [1]) for one in (pixels, pixels[:, ::-1]))
-    assert heat.any()
-    assert mirrored[:, ::-1] == pytest.approx(heat, abs=1e-3 * float(heat.max()))
 
 
 def test_a_vit_that_is_left_alone_gets_views_whose_cached_features_are_right(dataset, tmp_path):

@@ -47,7 +47,9 @@ def lesions(data: Sequence[PathLike] | PathLike, out: PathLike, *, overrides: Ov
     """Train the lesion network. The same call again returns at once if it has finished, and otherwise starts over."""
     settings, sources = resolve(LesionNetworkSettings, overrides), workspace.sources(data)
     folder = workspace.output(out, outside=sources)
-    inputs: dict[str, Any] = {"settings": settings.recorded({"cluster"}) | {"lesions": settings.lesions.decisive()}}
+    recorded = settings.recorded({"cluster", "device"})
+    recorded["lesions"] = settings.lesions.decisive()
+    inputs: dict[str, Any] = {"settings": recorded}
     earlier = existing_record(folder, "run", inputs)
     with Cluster(settings=settings.cluster) as cluster:
         datasets = [open_data(cluster, source, settings.prepare, earlier) for source in sources]

@@ -8,8 +8,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from retlab.config.common import ClusterSettings, PrepareSettings
 from retlab.config.lesions import LesionSettings
-from retlab.config.section import Precision, Section, Seed
-from retlab.config.settings import LATER, PretrainSettings
+from retlab.config.section import Device, Precision, Section, Seed
+from retlab.config.settings import PretrainSettings
 
 
 class NetworkSettings(Section):
@@ -19,9 +19,9 @@ class NetworkSettings(Section):
     """Side of the square photograph that it sees."""
     width: Annotated[int, Field(ge=2)] = 32
     """Channels of its convolutions."""
-    steps: PositiveInt = 1500
+    steps: PositiveInt = 500
     """Optimiser steps, each on 24 windows of 96 pixels from 8 photographs."""
-    lr: PositiveFloat = 4e-3
+    lr: PositiveFloat = 8e-3
     """The peak rate."""
     density: PositiveFloat = 4
     """Factor on each kind's number of clusters."""
@@ -34,8 +34,10 @@ class LesionNetworkSettings(Section):
 
     seed: Seed = 0
     """Decides the random weights, the windows and the lesions."""
-    separate_patient_ids: Annotated[bool, LATER] = False
+    separate_patient_ids: bool = False
     """Each source numbers its patients apart, so an equal ID in two of them is not one person."""
+    device: Device = "auto"
+    """`cpu`, `cuda`, `mps` or `auto`, as for `train.device`."""
     lesions: LesionSettings = LesionSettings()
     network: NetworkSettings = NetworkSettings()
     prepare: PrepareSettings = PrepareSettings()
@@ -45,4 +47,5 @@ class LesionNetworkSettings(Section):
     def of_run(cls, settings: PretrainSettings) -> LesionNetworkSettings:
         """Those of a pre-training run's views."""
         network = NetworkSettings(steps=settings.lesion_steps, width=settings.views.lesion_width)
-        return cls(seed=settings.seed, lesions=settings.lesions, network=network)
+        seed = settings.seed if settings.views.seed is None else settings.views.seed
+        return cls(seed=seed, device=settings.train.device, lesions=settings.lesions, network=network)

@@ -1,4 +1,4 @@
-"""Fixed changes to an encoder's input, uint8 [N, S, S, 3]: the shifts of a stress test, and the four quarters."""
+"""Fixed changes to an encoder's input, uint8 [N, S, S, 3]: a stress test's shifts, other cameras, and quarters."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
+from retlab.data.lesions import FIELD_LEVEL
+
 Pixels = NDArray[np.uint8]
 Alteration = Callable[[Pixels, list[int]], Pixels]  # an `Augmentation` too. Its repr is its key in a cache
 
@@ -19,7 +21,7 @@ def _blurred(image: Image.Image, deviation: float) -> Image.Image:
     return image.filter(ImageFilter.GaussianBlur(deviation * image.width))
 
 
-def _scaled(image: Image.Image, gains: Any) -> Image.Image:
+def _scaled(image: Image.Image | NDArray[Any], gains: Any) -> Image.Image:
     return Image.fromarray((np.asarray(image) * np.array(gains)).round().clip(0, 255).astype(np.uint8))
 
 
@@ -55,6 +57,30 @@ class Shift:
 
     def __str__(self) -> str:
         return f"{self.kind} {self.strength}"
+
+
+@dataclass(frozen=True)
+class OtherCamera:
+    """Each photograph as some other camera might have taken it. Its seed decides which."""
+
+    def __call__(self, images: Pixels, seeds: list[int]) -> Pixels:
+        return np.array([_by_random_camera(image, seed) for image, seed in zip(images, seeds, strict=True)])
+
+    def __str__(self) -> str:
+        return "another camera"
+
+
+def _by_random_camera(pixels: Pixels, seed: int) -> Image.Image:
+    """With a narrower field, other colours and contrast, fewer pixels, and more compression."""
+    random = np.random.default_rng(seed)
+    field = pixels.max(2, keepdims=True) > FIELD_LEVEL
+    narrower = np.asarray(_cropped(Image.fromarray(pixels), random.uniform(0.85, 1))) * field
+    gamma = np.exp(random.normal(0, 0.15))
+    gains = np.exp(random.normal(0, [0.08, 0.15, 0.25]))  # cameras differ most in blue
+    recoloured = _scaled(255 * (narrower / 255) ** gamma, gains)
+    side = round(len(pixels) * random.uniform(0.45, 1))
+    reduced = _compressed(recoloured.resize((side, side)), quality=int(random.integers(60, 95)))
+    return reduced.resize(recoloured.size)
 
 
 @dataclass(frozen=True)

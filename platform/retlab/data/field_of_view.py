@@ -16,6 +16,9 @@ DARK_SURROUND, WHITE_SURROUND = 70, 240
 PLAIN_NOISE = 6  # grey levels, in three quarters of the corners of a surround of any other colour
 CONTRAST_SHARE = 0.08  # of the retina's difference from the surround
 LINE_SHARE = 0.1  # of the fullest row or column; burnt-in text and noise fill less
+FILLS_FRAME = 0.96  # a field that spans this share of the frame is left alone, since resampling would blur it
+SMALLEST_FIELD = 0.6  # of the frame's short side. A smaller patch of light is part of a dark field
+BLACK = 10  # the brightest surround that passes for black
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,24 @@ def field_mask(image: Image.Image) -> NDArray[np.bool_]:
     spans = [np.maximum.accumulate(np.flip(lit, axis), axis) for axis in (0, 1)]
     within = np.flip(spans[0], 0) & np.flip(spans[1], 1) & np.maximum.accumulate(lit, 0) & np.maximum.accumulate(lit, 1)
     return np.asarray(ndimage.maximum_filter(within, 5)) if within.any() else ~within
+
+
+def field_box(image: Image.Image, field: FieldOfView) -> tuple[int, int, int, int]:
+    """The pixels that `cut_to_field` keeps."""
+    left, top, right, bottom = (round(edge) for edge in in_pixels(field.box, image.size))
+    diameter = max(right - left, bottom - top)
+    if SMALLEST_FIELD * min(image.size) <= diameter < FILLS_FRAME * max(image.size):
+        return left, top, right, bottom
+    return 0, 0, image.width, image.height
+
+
+def cut_to_field(image: Image.Image) -> Image.Image:
+    """The field of view alone, on black, however the camera framed it."""
+    field = find_field(image)
+    box = field_box(image, field)
+    if field.is_round and max(field.surround) > BLACK:
+        image = Image.fromarray(np.asarray(image) * field_mask(image)[..., None])
+    return image.crop(box)
 
 
 def in_pixels(box: Box, size: tuple[int, int]) -> Box:

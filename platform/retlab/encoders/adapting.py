@@ -64,12 +64,8 @@ def _adapted_views(encoder: Encoder, views: JoinedNetwork, image_size: int | Non
     if image_size in (None, views.fit.size):
         return replace(encoder)
 
-    def resized(reader: ReadOut) -> Encoder:
-        return adapted(replace(encoder, model=reader, preprocessing=views.fit), image_size)
-
-    whole = resized(views.whole)
-    start = resized(views.start).model if views.start else None
-    network = views.changed(whole=whole.model, start=start, fit=whole.preprocessing)
+    whole = adapted(replace(encoder, model=views.whole, preprocessing=views.fit), image_size)
+    network = views.changed(whole=whole.model, fit=whole.preprocessing)
     return replace(whole, model=network, preprocessing=encoder.preprocessing)
 
 

@@ -7,8 +7,10 @@ from collections import Counter
 from collections.abc import Mapping
 
 import torch
+from timm.models.vision_transformer import VisionTransformer, checkpoint_filter_fn
+from torch import Tensor
 
-from retlab.encoders.weights import Tensors
+from retlab.encoders.weights import Tensors, required
 from retlab.errors import UserError, some_of
 
 # A tensor that each layout has once, and that shows which prefix a training script has put before the network's names.
@@ -16,6 +18,7 @@ LANDMARKS = (
     r"patch_embed\.proj\.weight|embeddings\.cls_token|class_embedding|"
     r"(?:vision_model\.model\.)?layer1\.0\.conv1\.weight"
 )
+SEPARATE_PROJECTION = r"blocks\.(\d+)\.attention\.attention\.(?:query|key|value)\.(\w+)"
 TRAINING_NAMES = {
     r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.": "",
     r"\bblocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2 trains with its blocks in chunks
@@ -39,19 +42,6 @@ TRANSFORMERS_NAMES = {
     r"\.output\.dense\.": ".mlp.fc2.",
     r"\.layer_scale(\d)\.lambda1": r".ls\1.gamma",
 }
-OPENAI_CLIP_NAMES = {
-    r"^conv1\.": "patch_embed.proj.",
-    r"^class_embedding$": "cls_token",
-    r"^positional_embedding$": "pos_embed",
-    r"^ln_pre\.": "norm_pre.",
-    r"^ln_post\.": "norm.",
-    r"^transformer\.resblocks\.": "blocks.",
-    r"\.ln_(\d)\.": r".norm\1.",
-    r"\.in_proj_": ".qkv.",
-    r"\.out_proj\.": ".proj.",
-    r"\.c_fc\.": ".fc1.",
-    r"\.c_proj\.": ".fc2.",
-}
 
 
 def unprefixed(tensors: Tensors, landmark: str = LANDMARKS) -> Tensors:
@@ -62,38 +52,48 @@ def unprefixed(tensors: Tensors, landmark: str = LANDMARKS) -> Tensors:
         teachers = [prefix for prefix in prefixes if "teacher" in prefix]
         if len(teachers) != 1:
             raise UserError(f"The file holds several networks. Save one of them alone: {some_of(prefixes)}")
-        tensors, prefixes = {name: one for name, one in tensors.items() if "student" not in name}, teachers
+        tensors = {name: tensor for name, tensor in tensors.items() if "student" not in name}
+        prefixes = teachers
     parts = "".join(prefixes).split(".")[:-1]
-    return renamed(tensors, {"^" + "".join(rf"(?:{re.escape(part)}\." for part in parts) + ")?" * len(parts): ""})
+    any_start_of_prefix = "".join(rf"(?:{re.escape(part)}\." for part in parts) + ")?" * len(parts)
+    return renamed(tensors, {f"^{any_start_of_prefix}": ""})
 
 
-def from_dinov2_registers(tensors: Tensors) -> Tensors:
+def from_dinov2_registers(tensors: Tensors, name: str) -> Tensors:
     """DINOv2 gives [CLS] a position and the registers none. timm gives neither one."""
-    result = renamed(tensors, {"^register_tokens$": "reg_token"})
-    if {"cls_token", "pos_embed"} <= result.keys():
-        positions = result["pos_embed"]
-        result |= {"cls_token": result["cls_token"] + positions[:, :1], "pos_embed": positions[:, 1:]}
-    return result
+    required(tensors, "pos_embed", name)
+    # timm knows DINOv2's files by their mask token, which it then drops.
+    marked = tensors | {"mask_token": required(tensors, "cls_token", name)}
+    return _renamed_by_timm(marked, required(tensors, "patch_embed.proj.weight", name))
+
+
+def from_openai_clip(tensors: Tensors, name: str) -> Tensors:
+    required(tensors, "class_embedding", name)
+    marked = {f"visual.{key}": tensor for key, tensor in tensors.items()}
+    return _renamed_by_timm(marked, required(tensors, "conv1.weight", name))
+
+
+def _renamed_by_timm(tensors: Tensors, patch_embedding: Tensor) -> Tensors:
+    """timm also resizes tensors to fit a model. This one has the same patches and no positions, so nothing is."""
+    with torch.device("meta"):
+        model = VisionTransformer(patch_size=patch_embedding.shape[-1], depth=1, pos_embed="none")
+    return checkpoint_filter_fn(tensors, model)
 
 
 def from_transformers(tensors: Tensors) -> Tensors:
     """transformers keeps query, key and value apart; timm has them in one layer."""
     result = renamed(tensors, TRANSFORMERS_NAMES)
-    separate = (re.fullmatch(r"blocks\.(\d+)\.attention\.attention\.(?:query|key|value)\.(\w+)", n) for n in result)
-    for block, kind in {match.groups() for match in separate if match}:
-        names = [f"{block}.attention.attention.{part}.{kind}" for part in ("query", "key", "value")]
-        parts = [result.pop(f"blocks.{name}", None) for name in names]
-        for name, part in zip(names, parts, strict=True):
-            if part is None or len(set(part.shape)) != 1 or any(p is not None and p.ndim != part.ndim for p in parts):
+    matches = (re.fullmatch(SEPARATE_PROJECTION, name) for name in result)
+    for block, kind in {match.groups() for match in matches if match}:
+        parts = []
+        for projection in ("query", "key", "value"):
+            name = f"{block}.attention.attention.{projection}.{kind}"
+            part = result.pop(f"blocks.{name}", None)
+            is_square = part is not None and len(set(part.shape)) == 1 and part.ndim == (2 if kind == "weight" else 1)
+            if part is None or not is_square:
                 raise UserError(f"The tensor encoder.layer.{name} is missing or misshapen.")
-        result[f"blocks.{block}.attn.qkv.{kind}"] = torch.cat([part for part in parts if part is not None])
-    return result
-
-
-def from_openai_clip(tensors: Tensors) -> Tensors:
-    result = renamed(tensors, OPENAI_CLIP_NAMES)
-    for name in {"cls_token", "pos_embed"} & result.keys():
-        result[name] = result[name].reshape(1, -1, result[name].shape[-1])
+            parts.append(part)
+        result[f"blocks.{block}.attn.qkv.{kind}"] = torch.cat(parts)
     return result
 
 

@@ -6,14 +6,13 @@ Its features are a list of *parts*, each with a weight:
 - `VIEW texture` is the covariance of that view's patch tokens (see `texture`);
 - `lesions` is the lesion network's features;
 - `side` is whether the disc is on the right, which mirroring hides from the other parts.
-
-The view `trained` is the whole photograph again. A network that has it may keep its `start` for the other views.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +32,7 @@ from retlab.encoders.weights import Tensors
 JOINED = "joined"  # stands where another encoder has its read-out's name
 WIDEST_READOUT = "blocks+patches"
 INPUT = Preprocessing(448, mean=(0, 0, 0), std=(1, 1, 1))
+FIELD_INPUT = replace(INPUT, fit="field")
 
 Parts = Mapping[str, float]  # each one's share of the variance that a classifier should see, in any unit
 POOLED: Parts = {"whole": 1, "disc": 0.5, "lesions": 0.4}
@@ -44,7 +44,8 @@ TEXTURED: Parts = {
     "lesions": 0.45,
     "side": 0.05,
 }
-TRAINED: Parts = {"trained": 0.3, "trained texture": 1}
+# A ViT that has learnt planted lesions also has more to say of the close views in its pooled tokens.
+TRAINED: Parts = {**TEXTURED, "disc": 0.1, "macula": 0.25}
 
 
 class Square(NamedTuple):
@@ -64,11 +65,12 @@ class TextureShape(NamedTuple):
 
 WHOLE = Square(0, 0, INPUT.size)
 MACULA = Square(112, 154, 224)  # where it lies in a photograph that is centred on it, with the disc to the left
+DISC_TO_MACULA = (10, 150)  # down and across, in such a photograph
+MACULA_TOPS, MACULA_LEFTS = (72, 152), (112, 224)  # limits, which bound the harm when the disc is mistaken
 VIEWS = {
     "whole": TextureShape(96, 0.45),
     "disc": TextureShape(48),
     "macula": TextureShape(64),
-    "trained": TextureShape(96, 0.45),
 }
 
 
@@ -94,13 +96,16 @@ class JoinedNetwork(nn.Module):
         lesions: LesionNetwork | None = None,
         bases: Tensors | None = None,
         mixing: Tensors | None = None,
-        start: ReadOut | None = None,
+        recentres: bool = True,
     ) -> None:
-        """`fit` is the ViT's size and normalisation. `bases` and `mixing` come from `fit_basis` and `fit_mixing`."""
+        """`fit` is the ViT's size and normalisation. `bases` and `mixing` come from `fit_basis` and `fit_mixing`.
+
+        One that `recentres` has its photographs cut to their field, and places the macula from the disc.
+        """
         super().__init__()
         # In this order, so that layer decay takes the lesion network for the deepest part and leaves it nearly alone.
-        self.lesions, self.start, self.whole = lesions, start, whole
-        self.fit, self.parts = fit, dict(parts)
+        self.lesions, self.whole = lesions, whole
+        self.fit, self.parts, self.recentres = fit, dict(parts), recentres
         self.textured = [view for view in VIEWS if f"{view} texture" in parts]
         self.views = [view for view in VIEWS if view in parts or view in self.textured]
         for name in ("centre", "weight"):
@@ -142,7 +147,7 @@ class JoinedNetwork(nn.Module):
         images = self.oriented(images, images)
         found = {}
         for view in self.textured:
-            patches = self._reader(view).patches(self._outputs(view, images)).float()
+            patches = self.whole.patches(self._outputs(view, images)).float()
             with torch.autocast(images.device.type, enabled=False):
                 found[view] = token_moments(patches, VIEWS[view].spread)
         return found
@@ -158,8 +163,10 @@ class JoinedNetwork(nn.Module):
 
     def places(self, image: Tensor) -> list[Square]:
         """What each of the ViT's passes sees of one oriented photograph [1, 3, 448, 448], in their order."""
-        top, left = self.disc_corner(image)
-        close_views = {"disc": Square(int(top), int(left), self.disc_side), "macula": MACULA}
+        close_views = {
+            "disc": Square(*map(int, self.disc_corner(image)), self.disc_side),
+            "macula": Square(*map(int, self.macula_corner(image)), MACULA.side),
+        }
         return [close_views.get(view, WHOLE) for view in self.views]
 
     def disc_corner(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -167,6 +174,15 @@ class JoinedNetwork(nn.Module):
         row, column = disc_centre(images)
         half = math.ceil(self.disc_side / 2)
         return row - half, column - half
+
+    def macula_corner(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The top and left [N] of the macula's crop, in oriented photographs."""
+        row, column = disc_centre(images)
+        if not self.recentres:
+            return torch.full_like(row, MACULA.top), torch.full_like(column, MACULA.left)
+        down, across = DISC_TO_MACULA
+        half = MACULA.side // 2
+        return (row + down - half).clamp(*MACULA_TOPS), (column + across - half).clamp(*MACULA_LEFTS)
 
     def widths(self) -> dict[str, int]:
         """Of each part's features, before any mixing."""
@@ -191,7 +207,7 @@ class JoinedNetwork(nn.Module):
 
     def changed(self, **changes: Any) -> JoinedNetwork:
         """A network with some other arguments, which shares the rest with this one."""
-        own: dict[str, Any] = {name: getattr(self, name) for name in ("whole", "fit", "parts", "lesions", "start")}
+        own: dict[str, Any] = {name: getattr(self, name) for name in ("whole", "fit", "parts", "lesions", "recentres")}
         own |= {"bases": self.bases(), "mixing": self.mixing()}
         return JoinedNetwork(**own | changes)
 
@@ -199,9 +215,14 @@ class JoinedNetwork(nn.Module):
     def disc(self) -> bool:
         return "disc" in self.views
 
+    @property
+    def input(self) -> Preprocessing:
+        return FIELD_INPUT if self.recentres else INPUT
+
     def extra_repr(self) -> str:
         """Part of the encoder's fingerprint, which stored results hold."""
-        further = ["textures"] * bool(self.textured) + [part for part in ("side", *TRAINED) if part in self.parts]
+        has = {"textures": bool(self.textured), "side": "side" in self.parts, "macula": "macula" in self.parts}
+        further = [name for name, is_present in has.items() if is_present]
         return ", ".join([str(self.fit), f"disc={self.disc}", *further])
 
     def _has_disc_on_the_right(self, images: Tensor) -> Tensor:
@@ -209,50 +230,50 @@ class JoinedNetwork(nn.Module):
 
     def _read(self, view: str, images: Tensor) -> Tensors:
         """One view's parts."""
-        reader, outputs, found = self._reader(view), self._outputs(view, images), {}
+        outputs = self._outputs(view, images)
+        found = {}
         if view in self.parts:
-            found[view] = reader.pool(outputs)
+            found[view] = self.whole.pool(outputs)
         if view in self.textured:
-            patches = reader.patches(outputs).float()
+            patches = self.whole.patches(outputs).float()
             with torch.autocast(images.device.type, enabled=False):  # the root's iteration needs float32
                 found[f"{view} texture"] = texture(patches, self.get_buffer(f"{view}_basis"), VIEWS[view].spread)
         return found
 
-    def _reader(self, view: str) -> ReadOut:
-        return self.whole if view == "trained" or self.start is None else self.start
-
     def _outputs(self, view: str, images: Tensor) -> list[Tensor]:
-        """One pass of a ViT over a view: the tokens after each block that is read."""
-        reader = self._reader(view)
+        """One pass of the ViT over a view: the tokens after each block that is read."""
         if view == "disc":
-            return reader.outputs(self._embedded_disc(reader.vit, images))
+            return self.whole.outputs(self._embedded_disc(images))
         if view == "macula":
-            top, left, side = MACULA
-            fitted = self._fitted(images[..., top : top + side, left : left + side], self.to_macula)
+            fitted = self._fitted(crops(images, *self.macula_corner(images), MACULA.side), self.to_macula)
         else:
             fitted = self._fitted(images, self.to_whole)
-        return reader.outputs(embed_images(reader.vit, fitted))
+        return self.whole.outputs(embed_images(self.whole.vit, fitted))
 
     def _fitted(self, images: Tensor, resize: Tensor) -> Tensor:
         """At the ViT's size, and normalised for it."""
         with torch.autocast(images.device.type, enabled=False):
             return ((resize @ images @ resize.T).clamp(0, 1) - self.mean) / self.std
 
-    def _disc_crop(self, images: Tensor) -> Tensor:
-        span = torch.arange(self.disc_side, device=images.device)
-        rows, columns = ((first[:, None] + span).clamp(0, INPUT.size - 1) for first in self.disc_corner(images))
-        band = images.gather(2, rows[:, None, :, None].expand(-1, 3, -1, INPUT.size))
-        return band.gather(3, columns[:, None, None].expand(-1, 3, self.disc_side, -1))
-
-    def _embedded_disc(self, vit: Any, images: Tensor) -> Tensor:
+    def _embedded_disc(self, images: Tensor) -> Tensor:
         """The first block's input, with the position table resized to the crop's grid."""
-        crops = (self._disc_crop(images) - self.mean) / self.std
+        vit: Any = self.whole.vit
+        discs = (crops(images, *self.disc_corner(images), self.disc_side) - self.mean) / self.std
         embed, prefix = vit.patch_embed, prefix_length(vit)
         shape = embed.grid_size if vit.dynamic_img_size else (embed.num_patches,)
-        table = vit._pos_embed(crops.new_zeros(1, *shape, vit.embed_dim))
-        patches = embed.norm(embed.proj(crops).flatten(2).mT) + self.to_disc_grid @ table[:, prefix:]
+        table = vit._pos_embed(discs.new_zeros(1, *shape, vit.embed_dim))
+        patches = embed.norm(embed.proj(discs).flatten(2).mT) + self.to_disc_grid @ table[:, prefix:]
         tokens: Tensor = vit.norm_pre(torch.cat([table[:, :prefix].expand(patches.shape[0], -1, -1), patches], 1))
         return tokens
+
+
+def crops(images: Tensor, top: Tensor, left: Tensor, side: int) -> Tensor:
+    """A square [N, 3, side, side] of each image. Past the frame, its last pixels repeat."""
+    span = torch.arange(side, device=images.device)
+    rows = (top[:, None] + span).clamp(0, INPUT.size - 1)
+    columns = (left[:, None] + span).clamp(0, INPUT.size - 1)
+    band = images.gather(2, rows[:, None, :, None].expand(-1, 3, -1, INPUT.size))
+    return band.gather(3, columns[:, None, None].expand(-1, 3, side, -1))
 
 
 def resizing(before: int, after: int) -> Tensor:

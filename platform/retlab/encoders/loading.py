@@ -12,7 +12,7 @@ import torch
 
 from retlab.config.features import EncoderOptions, Pooling, Readout
 from retlab.config.loading import resolve
-from retlab.data.stored_provenance import provenance_of_encoder
+from retlab.data.provenance import provenance_of_encoder
 from retlab.encoders.adapting import adapted
 from retlab.encoders.behaviour import outline
 from retlab.encoders.catalogue import CATALOGUE

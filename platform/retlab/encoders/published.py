@@ -58,12 +58,12 @@ def _on_timm(
     if "embeddings.cls_token" in tensors:
         tensors = from_transformers(tensors)
     if "register_tokens" in tensors:
-        tensors = from_dinov2_registers(tensors)
+        tensors = from_dinov2_registers(tensors, name)
     if entry.layout == "openai-clip":
         weight = required(tensors, "proj", name).T
         projection = nn.Linear(required(tensors, "ln_post.weight", name).numel(), len(weight), bias=False)
         load_strictly(projection, {"weight": weight}, f"{name} (proj)")
-        tensors = from_openai_clip(without(tensors, ["proj"]))
+        tensors = from_openai_clip(without(tensors, ["proj"]), name)
 
     width = len(required(tensors, "patch_embed.proj.weight", name)) if entry.is_vit else None
     configuration = Configuration.beside(path, width)

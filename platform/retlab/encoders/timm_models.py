@@ -19,7 +19,7 @@ from retlab.encoders.beside_weights import Configuration
 from retlab.encoders.conversion import unprefixed
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.forward import embed_images, last_output, pooled, pools_cls
-from retlab.encoders.joined import INPUT, JOINED, JoinedNetwork
+from retlab.encoders.joined import JOINED, JoinedNetwork
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import READINGS, ReadOut
@@ -69,7 +69,7 @@ class TimmEncoder(Encoder):
         if joined:
             config["retlab_views"] = save_views(joined, folder)
             if joined.lesions:
-                as_lesion_encoder(joined.lesions).inheriting(self.provenance).save(folder / LESIONS)
+                as_lesion_encoder(joined.lesions, joined.input).inheriting(self.provenance).save(folder / LESIONS)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.backbone.state_dict().items()}
         (folder / WEIGHTS).write_bytes(save(tensors))
         self.provenance.write(folder)
@@ -98,11 +98,11 @@ class TimmEncoder(Encoder):
 
 def with_views(vit: TimmEncoder, network: JoinedNetwork) -> TimmEncoder:
     """The encoder whose network is these joined views of `vit`."""
-    return replace(vit, model=network, preprocessing=INPUT, origin=replace(vit.origin, loaded_as=None))
+    return replace(vit, model=network, preprocessing=network.input, origin=replace(vit.origin, loaded_as=None))
 
 
-def as_lesion_encoder(network: LesionNetwork) -> TimmEncoder:
-    return TimmEncoder(LESIONS, network, INPUT, architecture="retlab_lesion_network", model_args=network.shape)
+def as_lesion_encoder(network: LesionNetwork, preprocessing: Preprocessing) -> TimmEncoder:
+    return TimmEncoder(LESIONS, network, preprocessing, architecture="retlab_lesion_network", model_args=network.shape)
 
 
 def from_timm(name: str, source: str, pretrained: bool, size: int | None, model_args: dict[str, Any]) -> TimmEncoder:

@@ -94,7 +94,8 @@ def _inner_keys(stored: Mapping[Any, Any], nested_in: str | None) -> list[Any]:
     """A usual wrapper's key, or else each key that holds tensors by name."""
     inner = {key: value for key, value in stored.items() if isinstance(value, Mapping)}
     usual = [key for key in (nested_in, *WRAPPERS) if key in inner]
-    return usual[:1] or [key for key, value in inner.items() if any(isinstance(one, Tensor) for one in value.values())]
+    with_tensors = [key for key, held in inner.items() if any(isinstance(item, Tensor) for item in held.values())]
+    return usual[:1] or with_tensors
 
 
 def write_with_notes(file: Location, tensors: Tensors, notes: Any) -> None:

@@ -8,7 +8,6 @@ train:
 views:
   join: true
   textures: true
-  keep_start: true
   lesion_steps: 250
   lesion_width: 12
   features: 128

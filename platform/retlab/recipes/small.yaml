@@ -30,5 +30,6 @@ train:
 views:
   join: true
   textures: true
-  keep_start: true
+  seed: 0  # so that runs with other seeds share one teacher
+  lesion_steps: 500
   features: 1024

@@ -4,4 +4,5 @@ views:
   join: true
   textures: true
   train_vit: false
+  lesion_steps: 500
   features: 1024

@@ -13,8 +13,9 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from retlab.cluster.actors import map_rows
 from retlab.cluster.connection import Cluster
+from retlab.cluster.on_device import map_rows
+from retlab.cluster.placement import Workload, own_device
 from retlab.config.features import EncoderOptions, FeatureSettings
 from retlab.config.section import Device, Precision
 from retlab.data.alterations import Alteration
@@ -64,25 +65,22 @@ def features_of(
     """[photographs, D], in the corpus's order. Only what the cache lacks is computed."""
     key = fingerprint([encoder.fingerprint, repr(augmentation)]) if augmentation else encoder.fingerprint
     known = _read_cache(_cache(key, precision), corpus.fingerprint)
+    if (settled := settled_precision(cluster, device, precision)) != precision:
+        known |= _read_cache(_cache(key, settled), corpus.fingerprint)
     missing = corpus.take(np.flatnonzero([digest not in known for digest in corpus.fingerprint])).distinct()
-    missing = missing.take(np.lexsort([missing.row, missing.shard, missing.source]))
-    work = functools.partial(_embed, encoder.image_side(), missing, precision, augmentation)
-    view = f"view {augmentation.number}" if isinstance(augmentation, Augmentation) else augmentation
-    title = f"Embedding {f'{view} ' if view else ''}with {encoder.name}"
-    if known and len(missing):
-        say(f"The features of {len(known)} photographs are in the cache.")
-    unsaved: list[bytes] = []
-    saved_at = time.monotonic()
-    for rows, features in map_rows(cluster, work, len(missing), device, title) if len(missing) else ():
-        digests = missing.fingerprint[rows].tolist()
-        known.update(zip(digests, features, strict=True))
-        unsaved += digests
-        if len(unsaved) >= ROWS_PER_CACHE_FILE or time.monotonic() - saved_at > SECONDS_PER_CACHE_FILE:
-            _write_cache(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
-            unsaved, saved_at = [], time.monotonic()
-    if unsaved:
-        _write_cache(key, precision, unsaved, np.stack([known[digest] for digest in unsaved]))
+    if len(missing):
+        if known:
+            say(f"The features of {len(known)} photographs are in the cache.")
+        known |= _embed_into_cache(cluster, encoder, missing, device, settled, augmentation, key)
     return np.stack([known[digest] for digest in corpus.fingerprint])
+
+
+def settled_precision(cluster: Cluster, device: Device, precision: Precision) -> Precision:
+    """`auto` becomes `float32` where that is what it means, so that jobs which ask for either share a cache."""
+    cpus_use_float32 = choose_dtype("auto", torch.device("cpu")) == torch.float32
+    if precision == "auto" and cpus_use_float32 and own_device(device) == "cpu" and cluster.is_local():
+        return "float32"
+    return precision
 
 
 def remember_features(weights: str, precision: Precision, corpus: Corpus, features: Features) -> None:
@@ -95,6 +93,34 @@ def remember_features(weights: str, precision: Precision, corpus: Corpus, featur
 
 def feature_column(features: Features) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(features.reshape(-1), features.shape[1])
+
+
+def _embed_into_cache(
+    cluster: Cluster,
+    encoder: Encoder,
+    corpus: Corpus,
+    device: Device,
+    precision: Precision,
+    augmentation: Alteration | None,
+    key: str,
+) -> dict[bytes, Features]:
+    """Each photograph's features, by its fingerprint. They are saved as they come."""
+    in_stored_order = corpus.take(np.lexsort([corpus.row, corpus.shard, corpus.source]))
+    work = functools.partial(_embed, encoder.image_side(), in_stored_order, precision, augmentation)
+    change = f"augmentation {augmentation.number}" if isinstance(augmentation, Augmentation) else augmentation
+    title = f"Embedding {change} with {encoder.name}" if change else f"Embedding with {encoder.name}"
+    found: dict[bytes, Features] = {}
+    unsaved: list[bytes] = []
+    saved_at = time.monotonic()
+    for rows, features in map_rows(cluster, work, Workload("embedding", len(corpus), device), title):
+        digests = in_stored_order.fingerprint[rows].tolist()
+        found.update(zip(digests, features, strict=True))
+        unsaved += digests
+        is_due = len(unsaved) >= ROWS_PER_CACHE_FILE or time.monotonic() - saved_at > SECONDS_PER_CACHE_FILE
+        if is_due or len(found) == len(corpus):
+            _write_cache(key, precision, unsaved, np.stack([found[digest] for digest in unsaved]))
+            unsaved, saved_at = [], time.monotonic()
+    return found
 
 
 def _embed(

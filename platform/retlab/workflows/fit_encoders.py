@@ -24,6 +24,7 @@ from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner
 
 USUAL_SIZE, MIXED_FEATURES = 224, 1024
+VIEWS_SEED = 0  # and not fit's own seed: every fit of these photographs, and the default pretrain, then shares a cache
 
 
 def named_candidates(given: EncoderLike, settings: FitSettings) -> Iterator[Candidate]:
@@ -54,12 +55,12 @@ def view_candidates(
     if isinstance(views.lesions, str):
         lesions = load_encoder(views.lesions)
     elif views.lesions:
-        wanted = LesionNetworkSettings(seed=settings.seed, network=views.network)
-        lesions, _ = cached_lesion_network(cluster, selection, wanted, how.device)
+        wanted = LesionNetworkSettings(seed=VIEWS_SEED, device=how.device, network=views.network)
+        lesions, _ = cached_lesion_network(cluster, selection, wanted)
     else:
         lesions = None
     is_wanted = {"disc texture": views.disc, "lesions": lesions is not None}
     parts = {part: weight for part, weight in TEXTURED.items() if is_wanted.get(part, True)}
-    learner = ViewLearner(cluster, selection, MIXED_FEATURES, settings.seed, how.device, how.precision)
+    learner = ViewLearner(cluster, selection, MIXED_FEATURES, VIEWS_SEED, how.device, how.precision)
     joined = [replace(learner.join(vit, parts, lesions), name=f"{vit.name} with views") for vit in vits]
     return [candidate for encoder in joined for candidate in candidates_from(encoder, offer_cls=False)]

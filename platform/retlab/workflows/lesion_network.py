@@ -11,9 +11,8 @@ import torch
 from safetensors.torch import load, save
 
 from retlab.cluster.connection import Cluster
-from retlab.cluster.one_device import on_one_device
+from retlab.cluster.on_device import on_one_device
 from retlab.config.lesion_network import LesionNetworkSettings
-from retlab.config.section import Device
 from retlab.data.corpus import Corpus
 from retlab.data.provenance import Provenance, record_training
 from retlab.data.selection import Selection
@@ -30,20 +29,18 @@ AVERAGED_STEPS = 50
 
 
 def cached_lesion_network(
-    cluster: Cluster, selection: Selection, settings: LesionNetworkSettings, device: Device
+    cluster: Cluster, selection: Selection, settings: LesionNetworkSettings
 ) -> tuple[TimmEncoder, list[float]]:
     """It sees no label, so one serves every job on the same photographs. Jobs that need the same one take turns."""
-    inputs = {
-        "settings": settings.recorded({"cluster", "prepare"}) | {"lesions": settings.lesions.decisive()},
-        "photographs": fingerprint(
-            selection.table.select(["fingerprint", "patient"]).sort_by("fingerprint").to_pydict()
-        ),
-    }
+    recorded = settings.recorded({"cluster", "prepare", "separate_patient_ids", "device"})
+    recorded["lesions"] = settings.lesions.decisive()
+    photographs = selection.table.select(["fingerprint", "patient"]).sort_by("fingerprint")
+    inputs = {"settings": recorded, "photographs": fingerprint(photographs.to_pydict())}
     folder = workspace.cache_folder() / f"lesions/{fingerprint(inputs)}"
 
     def work(_: Job) -> None:
         record_training(folder, selection.table, Provenance()).write(folder)
-        encoder, losses = train_lesion_network(cluster, selection.corpus, settings, device)
+        encoder, losses = train_lesion_network(cluster, selection.corpus, settings)
         (folder / "losses.json").write_json(losses)
         encoder.save(folder / "encoder")
 
@@ -52,13 +49,13 @@ def cached_lesion_network(
 
 
 def train_lesion_network(
-    cluster: Cluster, corpus: Corpus, settings: LesionNetworkSettings, device: Device = "auto"
+    cluster: Cluster, corpus: Corpus, settings: LesionNetworkSettings
 ) -> tuple[TimmEncoder, list[float]]:
     """The trained network, and the loss of each step."""
     encoder, losses = untrained_network(settings), list[float]()
     work = functools.partial(_losses_then_weights, corpus, settings)
     with progress_bar(TITLE, settings.network.steps) as advance:
-        for report in on_one_device(cluster, work, device, TITLE):
+        for report in on_one_device(cluster, work, settings.device, TITLE):
             if isinstance(report, bytes):
                 encoder.model.load_state_dict(load(report))
             else:

@@ -6,6 +6,7 @@ Three things are learnt: the lesion network, each texture's directions, and the 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,18 +16,19 @@ import torch
 from numpy.typing import NDArray
 from safetensors.torch import load, save
 
-from retlab.cluster.actors import map_rows
 from retlab.cluster.connection import Cluster
-from retlab.cluster.one_device import on_one_device
+from retlab.cluster.on_device import map_rows, on_one_device
+from retlab.cluster.placement import Workload
 from retlab.config.section import Device, Precision
 from retlab.config.settings import MOST_MIXED
+from retlab.data.alterations import OtherCamera
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.data.selection import Selection
 from retlab.encoders.adapting import adapted, vit_alone
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.fast_cpu import fastest_attention
-from retlab.encoders.joined import TRAINED, VIEWS, WIDEST_READOUT, JoinedNetwork, Parts
+from retlab.encoders.joined import VIEWS, WIDEST_READOUT, JoinedNetwork, Parts
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.mixing import fit_mixing
 from retlab.encoders.precision import autocast, choose_dtype
@@ -36,9 +38,10 @@ from retlab.encoders.weights import Tensors
 from retlab.errors import UserError
 from retlab.io import workspace
 from retlab.io.records import fingerprint
-from retlab.workflows.features import Features, features_of, remember_features
+from retlab.workflows.features import Features, features_of, remember_features, settled_precision
 
 MOST_FOR_BASES = 256  # photographs
+MOST_ALTERED, ALTERED_SHARE = 192, 1 / 3  # the photographs that are read again, as by another camera
 
 
 @dataclass(frozen=True)
@@ -56,23 +59,11 @@ class ViewLearner:
         """An encoder of these parts, which shares `vit`'s weights."""
         unmixed = self._unmixed(vit, parts, lesions)
         unmixed = unmixed.inheriting(lesions.provenance) if lesions else unmixed
-        return self._mixed(unmixed, self._features(unmixed))
+        return self._mixed(unmixed)
 
-    def add_trained_view(self, views: TimmEncoder, trained_vit: Encoder) -> TimmEncoder:
-        """The start's `views`, and beside them the whole photograph as the trained ViT reads it."""
-        start_network: Any = views.model
-        start = with_views(views, start_network.changed(mixing=None))
-        trained = self._unmixed(trained_vit, TRAINED, None)
-        trained_network: Any = trained.model
-        both = start_network.changed(
-            whole=trained_network.whole,
-            start=start_network.whole,
-            parts=start_network.parts | trained_network.parts,
-            bases=start_network.bases() | trained_network.bases(),
-            mixing=None,
-        )
-        features = np.hstack([self._features(start), self._features(trained)])
-        return self._mixed(with_views(trained, both).inheriting(views.provenance), features)
+    @property
+    def settled_precision(self) -> Precision:
+        return settled_precision(self.cluster, self.device, self.precision)
 
     def _unmixed(self, vit: Encoder, parts: Parts, lesions: Encoder | None) -> TimmEncoder:
         finder: Any = lesions.model if lesions else None
@@ -86,30 +77,31 @@ class ViewLearner:
     def _bases(self, reader: TimmEncoder) -> Tensors:
         """Each texture's directions."""
         sample = self._sample(MOST_FOR_BASES)
-        key = fingerprint([reader.fingerprint, self.precision, sample.fingerprint.astype(str).tolist()])
+        key = fingerprint([reader.fingerprint, self.settled_precision, sample.fingerprint.astype(str).tolist()])
         file = workspace.cache_folder() / f"textures/{key}.safetensors"
         if not file.is_file():
             work = functools.partial(_token_moments, reader.image_side(), sample, self.precision)
-            blocks = map_rows(self.cluster, work, len(sample), self.device, "Learning the textures' directions")
-            in_order = sorted(blocks, key=lambda block: block[0][0])  # so that every run sums alike
-            totals = _summed([moments for _, moments in in_order])
+            workload = Workload("embedding", len(sample), self.device)
+            blocks = map_rows(self.cluster, work, workload, "Learning the textures' directions")
+            totals = _summed([moments for _, moments in blocks])
             file.write_bytes(save({view: fit_basis(totals[view], VIEWS[view].directions) for view in totals}))
         return load(file.read_bytes())
 
-    def _features(self, unmixed: Encoder) -> Features:
-        return features_of(self.cluster, unmixed, self._sample(MOST_MIXED), self.device, self.precision)
-
-    def _mixed(self, unmixed: TimmEncoder, features: Features) -> TimmEncoder:
+    def _mixed(self, unmixed: TimmEncoder) -> TimmEncoder:
         network: Any = unmixed.model
-        work = functools.partial(_mix, features, network.shares(), self.width, self.seed)
+        sample = self._sample(MOST_MIXED)
+        features = features_of(self.cluster, unmixed, sample, self.device, self.precision)
+        count = min(MOST_ALTERED, math.ceil(ALTERED_SHARE * len(sample)))
+        altered = features_of(self.cluster, unmixed, self._sample(count), self.device, self.precision, OtherCamera())
+        work = functools.partial(_mix, features, altered - features[:count], network.shares(), self.width, self.seed)
         device = "cpu" if self.device == "mps" else self.device  # which has no eigenvalue solver
         ((mixing, mixed_features),) = on_one_device(self.cluster, work, device, "Mixing the views")
         encoder = with_views(unmixed, network.changed(mixing=mixing)).inheriting(self.selection.provenance)
-        remember_features(encoder.fingerprint, self.precision, self._sample(MOST_MIXED), mixed_features)
+        remember_features(encoder.fingerprint, self.settled_precision, sample, mixed_features)
         return encoder
 
     def _sample(self, most: int) -> Corpus:
-        """A larger sample holds every smaller one."""
+        """A larger sample begins with every smaller one."""
         corpus = self.selection.corpus
         return corpus.take(np.random.default_rng(self.seed).permutation(len(corpus))[:most])
 
@@ -132,9 +124,14 @@ def _summed(moments: list[Tensors]) -> Tensors:
 
 
 def _mix(
-    features: Features, shares: NDArray[np.float64], width: int, seed: int, device: torch.device
+    features: Features,
+    camera_changes: Features,
+    shares: NDArray[np.float64],
+    width: int,
+    seed: int,
+    device: torch.device,
 ) -> Iterator[tuple[Tensors, Features]]:
     unmixed = torch.tensor(features, device=device)
-    mixing = fit_mixing(unmixed, shares, width, seed)
+    mixing = fit_mixing(unmixed, torch.tensor(camera_changes, device=device), shares, width, seed)
     mixed = unmixed.sub_(mixing["centre"]) @ mixing["weight"]
     yield {name: tensor.cpu() for name, tensor in mixing.items()}, mixed.cpu().numpy()

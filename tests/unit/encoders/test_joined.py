@@ -3,6 +3,7 @@ import pytest
 import timm
 import torch
 from PIL import Image
+from sklearn.linear_model import Ridge
 from sklearn.preprocessing import scale
 
 import retlab
@@ -10,14 +11,14 @@ from retlab.clinical.candidates import candidates_from
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import adapted
-from retlab.encoders.joined import POOLED, JoinedNetwork
-from retlab.encoders.mixing import fit_mixing
+from retlab.encoders.joined import FIELD_INPUT, POOLED, JoinedNetwork
+from retlab.encoders.mixing import DAMPING, fit_mixing
 from retlab.encoders.timm_models import with_views
 from retlab.io.storage import Location
 from retlab.pretraining.lesion_training import untrained_network
 from support.models import tiny_vit
 
-EYES = [synthetic_eye(seed, 448).image for seed in range(3)]
+EYES = [Image.fromarray(FIELD_INPUT.pixels(synthetic_eye(seed, 448).image)) for seed in range(3)]
 
 
 @pytest.fixture(scope="module")
@@ -73,11 +74,22 @@ def test_mixing_keeps_each_views_weight_through_z_scoring(count):
     random = np.random.default_rng(0)
     features = (random.normal(size=(count, 64)) * random.uniform(1, 50, 64) + 7).astype(np.float32)
     shares = np.r_[np.full(60, 0.6 / 60), np.full(4, 0.4 / 4)]
-    mixing = fit_mixing(torch.tensor(features), shares, 64, 0)
+    mixing = fit_mixing(torch.tensor(features), torch.zeros(3, 64), shares, 64, 0)
     mixed = (features - mixing["centre"].numpy()) @ mixing["weight"].numpy()
     weighted = scale(features) * np.sqrt(64 * shares)
     assert mixed @ mixed.T == pytest.approx(weighted @ weighted.T, abs=0.01)
     assert np.corrcoef((scale(mixed) @ scale(mixed).T).ravel(), (mixed @ mixed.T).ravel())[0, 1] > 0.95
+
+
+def test_a_probe_on_damped_features_is_one_that_is_also_penalised_for_following_the_camera():
+    random = np.random.default_rng(0)
+    features, truth = scale(random.normal(size=(200, 8))), random.normal(size=200)
+    changes = random.normal(size=(5, 8)) * 0.1
+    mixing = fit_mixing(torch.tensor(features), torch.tensor(changes), np.full(8, 1 / 8), 8, 0)
+    mixed = features @ mixing["weight"].numpy()
+    penalty = 30 * (np.eye(8) + DAMPING * changes.T @ changes / 5 / 8)
+    expected = features @ np.linalg.solve(features.T @ features + penalty, features.T @ truth)
+    assert Ridge(30, fit_intercept=False).fit(mixed, truth).predict(mixed) == pytest.approx(expected, abs=1e-5)
 
 
 def test_each_candidates_encoder_gives_its_columns_of_the_source(views):

@@ -14,14 +14,14 @@ from retlab.clinical.candidates import candidates_from
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.data.synthetic import synthetic_eye
 from retlab.encoders.adapting import adapted
-from retlab.encoders.joined import TEXTURED, TRAINED, JoinedNetwork
+from retlab.encoders.joined import FIELD_INPUT, TEXTURED, JoinedNetwork
 from retlab.encoders.texture import fit_basis, square_root, texture, token_moments
 from retlab.encoders.timm_models import with_views
 from retlab.io.storage import Location
 from retlab.pretraining.lesion_training import untrained_network
 from support.models import tiny_vit
 
-EYES = [synthetic_eye(seed, 448).image for seed in range(3)]
+EYES = [Image.fromarray(FIELD_INPUT.pixels(synthetic_eye(seed, 448).image)) for seed in range(3)]
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +68,9 @@ def test_a_right_eye_differs_from_its_mirror_image_in_its_side_alone(textured):
 
 
 def test_the_macula_is_read_from_the_side_away_from_the_disc(textured):
-    rows, columns = np.indices((448, 448))
-    eye = np.where((np.hypot(rows - 224, columns - 224) < 220)[..., None], (150, 70, 30), 0).astype(np.uint8)
-    eye[np.hypot(rows - 210, columns - 350) < 28] = (250, 210, 120)
+    eye = eye_with_disc_at(210, 350)
     near_disc, far_from_it = eye.copy(), eye.copy()
-    near_disc[300:310, 330:340] = far_from_it[300:310, 108:118] = (90, 30, 20)
+    near_disc[300:310, 330:340] = far_from_it[300:310, 125:135] = (90, 30, 20)
     widths = textured.model.widths()
     parts = np.split(textured.embed([eye, near_disc, far_from_it]), np.cumsum([*widths.values()]), 1)
     macula = parts[[*widths].index("macula texture")]
@@ -80,17 +78,33 @@ def test_the_macula_is_read_from_the_side_away_from_the_disc(textured):
     assert macula[2] != pytest.approx(macula[0], abs=1e-4)
 
 
-def test_the_start_reads_the_views_and_the_trained_vit_its_own(textured, tmp_path):
-    vit, start = tiny_vit(64, patch_size=16), textured.model
-    with torch.no_grad():
-        vit.model.pos_embed += torch.randn_like(vit.model.pos_embed)
-    trained, basis = adapted(vit, readout="blocks+patches"), {"trained": start.bases()["whole"].clone()}
-    alone = with_views(trained, JoinedNetwork(trained.model, trained.preprocessing, TRAINED, bases=basis))
-    both = start.changed(whole=trained.model, start=start.whole, parts=TEXTURED | TRAINED, bases=start.bases() | basis)
-    with_views(trained, both).save(Location.of(tmp_path))
-    expected = np.hstack([textured.embed(EYES), alone.embed(EYES)])
-    assert retlab.load_encoder(tmp_path).embed(EYES) == pytest.approx(expected, abs=1e-5)
-    assert retlab.load_encoder(tmp_path, readout="cls").embed(EYES) == pytest.approx(vit.embed(EYES), abs=1e-5)
+def eye_with_disc_at(row, column):
+    rows, columns = np.indices((448, 448))
+    eye = np.where((np.hypot(rows - 224, columns - 224) < 222)[..., None], (150, 70, 30), 0).astype(np.uint8)
+    eye[np.hypot(rows - row, columns - column) < 28] = (250, 210, 120)
+    return eye
+
+
+@pytest.mark.parametrize(("disc", "fovea"), [((212, 116), (222, 266)), ((220, 180), (230, 330))])
+def test_the_macula_follows_the_disc(textured, disc, fovea):
+    image = textured.normalise(torch.tensor(eye_with_disc_at(*disc)[None]))
+    top, left, side = textured.model.places(image)[textured.model.views.index("macula")]
+    assert (top + side / 2, left + side / 2) == pytest.approx(fovea, abs=8)
+
+
+@pytest.mark.parametrize("surround", [0, 40, 255])
+@pytest.mark.parametrize(("size", "corner"), [((900, 600), (300, 60)), ((520, 700), (30, 200))])
+def test_a_cameras_frame_and_surround_are_cut_away(textured, size, corner, surround):
+    eye = eye_with_disc_at(210, 120)
+    framed = Image.new("RGB", size, (surround,) * 3)
+    framed.paste(Image.fromarray(eye), corner, Image.fromarray(eye.any(2)))
+    differs = np.abs(textured.preprocessing.pixels(framed).astype(int) - eye).max(2) > 30
+    assert differs.mean() < 0.03  # the rim
+
+
+def test_a_photograph_whose_field_fills_its_frame_is_not_resampled(textured):
+    eye = eye_with_disc_at(210, 120)
+    assert (textured.preprocessing.pixels(Image.fromarray(eye)) == eye).all()
 
 
 def test_it_is_saved_whole_and_is_one_candidate_for_fit(textured, tmp_path):
