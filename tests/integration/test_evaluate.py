@@ -21,7 +21,7 @@ from support.clinic import WORDS, eye
 from support.clip import CNN, save_clip, small_clip
 
 SETTINGS = {
-    "report": {"draws": 500, "subgroups": "site"},
+    "report": {"draws": 200, "subgroups": "site"},
     "few_shot": {"fractions": 0.2, "seeds": 2},
     "splits.folds": 3,
 }
@@ -206,6 +206,7 @@ def test_mistakes_are_explained_before_anything_is_written(encoders, clinic, tmp
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif("RETLAB_TEST_DATA" not in os.environ, reason="two minutes: set RETLAB_TEST_DATA to run it")
 def test_dinov2_small_on_idrid_is_near_the_first_measurement(cluster, real_data, tmp_path):
     found = retlab.evaluate("dinov2-small", real_data / "idrid", tmp_path, task="referable_dr")

@@ -12,7 +12,7 @@ from retlab.data.alterations import Shift
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.io.storage import Location
-from retlab.models.model import load_model
+from retlab.models.loading import load_model
 from support.models import tiny_vit
 
 SETTINGS = {

@@ -14,16 +14,17 @@ import retlab
 from retlab import tracking
 from retlab.config.evaluation import SegmentSettings
 from retlab.config.features import FeatureSettings
-from retlab.data.annotations import Annotations, read_annotated
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.field_of_view import field_mask
+from retlab.data.masks.annotations import Annotations, read_annotated
 from retlab.data.synthetic import synthetic_eye
-from retlab.evaluation.mask_heads import trainer
+from retlab.evaluation import mask_training
 from retlab.evaluation.mask_heads.canvas import Canvas
-from retlab.evaluation.segmentation.missing_masks import settle_missing_masks
+from retlab.evaluation.missing_masks import settle_missing_masks
 from retlab.io.storage import Location
-from retlab.models.segmenter import load_segmenter
+from retlab.models.loading import load_model
+from retlab.training.state import TrainingState
 from retlab.workflows.tokens import token_maps_of
 from support import PROJECT, digest
 from support.models import tiny_vit
@@ -75,7 +76,7 @@ def test_the_decoder_learns_and_its_saved_model_gives_the_reported_dice(out, les
     assert float(reported["macro_average"]["ci_low"]) > 0.6
 
     model, dataset = (
-        load_segmenter(Location.of(out / "models/lesions.masks.tiny.segment.fold0")),
+        load_model(Location.of(out / "models/lesions.masks.tiny.segment.fold0")),
         Dataset.open(Location.of(lesions)),
     )
     truth, called = [], []
@@ -101,6 +102,16 @@ def test_the_page_has_overlays_and_mlflow_has_no_photograph(out, tmp_path):
     assert [{"dice", "auprc", "primary"} <= child.data.metrics.keys() for child in children] == [True] * 8
 
 
+def test_a_card_gives_each_class_and_the_control_leaves_no_model(out):
+    assert sorted(path.name for path in (out / "models").iterdir()) == [
+        f"lesions.masks.tiny.{head}.fold0" for head in ("segment-linear", "segment")
+    ]
+    card = (out / "models/lesions.masks.tiny.segment.fold0/README.md").read_text()
+    for row in rows_of(out / "results.csv", metric="dice", encoder="tiny", protocol="segment"):
+        task = row["task"].replace("macro_average", "mean over tasks")
+        assert f"| lesions, {task} | {float(row['value']):.3f}" in card
+
+
 def test_an_interrupted_training_ends_with_the_same_weights(lesions, tmp_path, monkeypatch):
     def run(name):
         retlab.evaluate(tiny_vit(), lesions, tmp_path / name, task="dark", protocol="segment", overrides=BRIEF)
@@ -111,10 +122,10 @@ def test_an_interrupted_training_ends_with_the_same_weights(lesions, tmp_path, m
         if len(saves) == 4:  # the linear head's three, and the decoder's first
             raise retlab.RetlabError("cut off")
 
-    save, saves = trainer._save, []
-    monkeypatch.setattr(trainer, "STEPS_PER_ROUND", 2)
+    save, saves = TrainingState.save, []
+    monkeypatch.setattr(mask_training, "STEPS_PER_EPOCH", 2)
     whole = run("whole")
-    monkeypatch.setattr(trainer, "_save", save_and_fail)
+    monkeypatch.setattr(TrainingState, "save", save_and_fail)
     with pytest.raises(retlab.RetlabError, match="cut off"):
         run("broken")
     assert run("broken") == whole
@@ -239,8 +250,8 @@ def test_onnx_runtime_gives_the_segmenters_probabilities(out, tmp_path):
     folder, image = out / "models/lesions.masks.tiny.segment.fold0", marked_eye(99)[0]
     with pytest.raises(retlab.UserError, match="--format onnx"):
         retlab.export(folder, "timm", tmp_path / "timm")
-    exported, model = retlab.export(folder, "onnx", tmp_path / "masks.onnx"), load_segmenter(Location.of(folder))
-    canvas = model.canvas.place(field_mask(image)).photograph(image)
+    exported, model = retlab.export(folder, "onnx", tmp_path / "masks.onnx"), load_model(Location.of(folder))
+    canvas = model.manifest.canvas.place(field_mask(image)).photograph(image)
     assert json.loads(Path(exported.preprocessing).read_text())["input_shape"] == list(canvas.shape)
     (found,) = onnxruntime.InferenceSession(exported.out).run(None, {"images": canvas.numpy()})
-    np.testing.assert_allclose(found, model(canvas).sigmoid().detach(), atol=1e-4)
+    np.testing.assert_allclose(found, model.network(canvas).sigmoid().detach(), atol=1e-4)

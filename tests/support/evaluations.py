@@ -17,9 +17,12 @@ from retlab.evaluation.fitting import fit_protocol, prediction_table
 from retlab.evaluation.photographs import Photographs
 from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols import find_protocols
+from retlab.evaluation.result_tables import result_tables
 from retlab.evaluation.results import Results
 from retlab.evaluation.scoring import Resampling, number_units, score
 from retlab.evaluation.subgroups import subgroups
+from retlab.reports.evaluation_report import evaluation_report
+from retlab.reports.evaluation_summary import summarise
 
 
 class Table(Dataset):
@@ -32,7 +35,8 @@ class Table(Dataset):
 def table(name, labels, layout="plain", **columns):
     count = len(next(iter(labels.values())))
     paths, blank = [f"{name}/{row}.jpg" for row in range(count)], pa.nulls(count, pa.string())
-    manifest = {"id": paths, "path": paths, "split": blank, "patient": blank, "eye": blank} | labels | columns
+    visits = {"visit": columns["visit"]} if "visit" in columns else {}  # which is known by its place
+    manifest = {"id": paths, "path": paths, "split": blank, "patient": blank, **visits, "eye": blank} | labels | columns
     tasks = [asdict(to_task(column, values)[0]) for column, values in labels.items()]
     details = {"name": name, "synthetic": False, "tasks": tasks, "shortcuts": {}, "problems": {}}
     dataset = Table(None, SimpleNamespace(details=details, inputs={"layout": layout}))
@@ -52,7 +56,8 @@ def evaluated(plan, features, protocols=("probe",)):
     """`features` is by encoder and dataset."""
     cells, _ = plan_cells(plan, dict.fromkeys(features), find_protocols(protocols))
     predictions, scores = {}, {}
-    for cell, (protocol, budget) in cells.items():
+    for cell, method in cells.items():
+        protocol, budget = method.protocol, method.budget
         cohort, inputs = plan.cohort_of(cell), {name: Photographs(one) for name, one in features[cell.encoder].items()}
         repeats = np.ndindex(len(cohort.splits.folds), protocol.seeds())
         fits = [fit for repeat in repeats for fit in fit_protocol(protocol, cohort, inputs, budget, *repeat)]
@@ -63,3 +68,7 @@ def evaluated(plan, features, protocols=("probe",)):
             resampling = Resampling(units, len(name), 200, subgroups(dataset, plan.settings.report.subgroups))
             scores[scored] = score(cohort.task.kind, predictions[scored], resampling)
     return Results(plan, cells, predictions, scores)
+
+
+def report_of(results, features):
+    return evaluation_report(results, result_tables(results), summarise(results) | {"warnings": []}, features)

@@ -66,7 +66,7 @@ class ProbeSettings(Section):
     specificity: OpenFraction | None = None
     """The specificity at which sensitivity is reported. Unset, 0.9, or 0.85 for REFUGE."""
     views: NonNegativeInt = 0
-    """Augmented views of each training photograph that are fitted beside it."""
+    """Augmented copies of each training photograph that are fitted beside it."""
 
 
 class FinetuneSettings(Section):
@@ -241,7 +241,7 @@ class EvaluateSettings(OverlapSettings, EmbedSettings):
     """The settings of `evaluate`."""
 
     seed: Seed = 0
-    """Decides the folds, subsets, views and bootstrap draws."""
+    """Decides the folds, subsets, augmentations and bootstrap draws."""
     splits: SplitSettings = SplitSettings()
     probe: ProbeSettings = ProbeSettings()
     finetune: FinetuneSettings = FinetuneSettings()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import inspect
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from retlab.config.evaluation import EvaluateSettings
 from retlab.data.tasks import Task
@@ -14,7 +15,7 @@ from retlab.encoders.adapting import vit_alone
 from retlab.encoders.catalogue import with_text
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
-from retlab.evaluation.plan import Cell, Plan
+from retlab.evaluation.plan import Cell, Plan, tasks_by_reason
 from retlab.evaluation.protocols import BUILT_IN, Protocol, find_protocols
 from retlab.evaluation.protocols.zero_shot import ZeroShot
 from retlab.evaluation.splits import Budget
@@ -24,51 +25,73 @@ from retlab.plugins import loaded
 ANY_TASK = Task("any", "binary", (), classes=("healthy", "diseased"))
 
 
-class Method(NamedTuple):
+@dataclass(frozen=True)
+class Method:
     """How a cell is fitted."""
 
     protocol: Protocol
     budget: Budget
+    is_control: bool = False  # on an encoder with random weights, which is only there to be compared with
+
+    @property
+    def saves_model(self) -> bool:
+        return self.protocol.saves_model and not self.is_control
 
 
 def plan_cells(
     plan: Plan, encoders: Mapping[str, Encoder], protocols: Sequence[type[Protocol]]
 ) -> tuple[dict[Cell, Method], list[str]]:
     """The cells, and a sentence on each thing that is skipped."""
-    cells, skipped = {}, []
-    for cohort, kind in itertools.product(plan.cohorts, protocols):
-        suited, skips = {}, f"{kind.name[0].upper()}{kind.name[1:]} is skipped for"
+    cells: dict[Cell, Method] = {}
+    skipped: dict[type[Protocol], list[str]] = {protocol_class: [] for protocol_class in protocols}
+    unsuited_tasks: dict[tuple[type[Protocol], str], list[tuple[str, str]]] = {}
+    for cohort, protocol_class in itertools.product(plan.cohorts, protocols):
+        suited = {}
         for name, encoder in encoders.items():
-            protocol = kind(cohort.task, plan.datasets[cohort.dataset].layout, plan.settings)
+            protocol = protocol_class(cohort.task, plan.datasets[cohort.dataset].layout, plan.settings)
             if reason := _unsuited(protocol, encoder):
-                skipped.append(f"{skips} {name}: {reason}.")
+                skipped[protocol_class].append(_skip_sentence(protocol_class, name, reason))
             elif reason := protocol.unsuited_task():
-                skipped.append(f"{skips} {cohort.dataset}, {cohort.task.name}: {reason}.")
+                unsuited_tasks.setdefault((protocol_class, cohort.dataset), []).append((cohort.task.name, reason))
             else:
                 suited[name] = protocol
         for budget, name in itertools.product(protocol.budgets(), suited):
-            cell = Cell(cohort.dataset, cohort.task.name, name, kind.name, str(budget), cohort.dataset)
+            cell = Cell(cohort.dataset, cohort.task.name, name, protocol.name, str(budget), cohort.dataset)
             cells[cell] = Method(suited[name], budget)
-    skipped = list(dict.fromkeys(skipped))
-    used, baselines = {cell.protocol for cell in cells}, {kind.baseline for kind in protocols}
-    idle = [kind for kind in protocols if kind.name not in used and not (cells and kind.may_be_skipped)]
-    if idle := [kind for kind in idle if kind not in baselines] or idle:
-        pairs = [(cohort.task, plan.datasets[cohort.dataset].layout) for cohort in plan.cohorts]
-        reasons = [one for one in skipped if one.lower().startswith(f"{idle[0].name} is".lower())]
-        raise _refusal(idle[0], reasons, list(encoders.values()), pairs, plan.settings)
-    return cells, skipped
+    for (protocol_class, dataset), reasons in unsuited_tasks.items():
+        for reason, names in tasks_by_reason(reasons).items():
+            skipped[protocol_class].append(_skip_sentence(protocol_class, f"{dataset}, {names}", reason))
+
+    if idle := _first_idle(protocols, {cell.protocol for cell in cells}):
+        tasks = [(cohort.task, plan.datasets[cohort.dataset].layout) for cohort in plan.cohorts]
+        raise _refusal(idle, list(dict.fromkeys(skipped[idle])), list(encoders.values()), tasks, plan.settings)
+    return cells, list(dict.fromkeys(itertools.chain(*skipped.values())))
 
 
 def refuse_unsuited_encoders(
     encoders: Sequence[Encoder], protocols: Sequence[type[Protocol]], settings: EvaluateSettings
 ) -> None:
     """What is known before any photograph is prepared: a built-in protocol that suits none of the encoders."""
-    for kind in (kind for kind in protocols if all(kind is not other.baseline for other in protocols)):
-        if kind.name in BUILT_IN and not (kind.may_be_skipped and len(protocols) > 1):
-            reasons = [_unsuited(kind(ANY_TASK, "", settings), encoder) for encoder in encoders]
-            if all(reasons):
-                said = [f"It doesn't suit {one.name}: {reason}." for one, reason in zip(encoders, reasons, strict=True)]
-                raise _refusal(kind, said, encoders, [(ANY_TASK, "")], settings)
+    baselines = {protocol.baseline for protocol in protocols}
+    for protocol in protocols:
+        is_optional = protocol.may_be_skipped and len(protocols) > 1
+        if protocol in baselines or protocol.name not in BUILT_IN or is_optional:
+            continue
+        reasons = [(encoder.name, _unsuited(protocol(ANY_TASK, "", settings), encoder)) for encoder in encoders]
+        if all(reason for _, reason in reasons):
+            sentences = [f"It doesn't suit {name}: {reason}." for name, reason in reasons]
+            raise _refusal(protocol, sentences, encoders, [(ANY_TASK, "")], settings)
+
+
+def _skip_sentence(protocol: type[Protocol], what: str, reason: str) -> str:
+    return f"{protocol.name[0].upper()}{protocol.name[1:]} is skipped for {what}: {reason}."
+
+
+def _first_idle(protocols: Sequence[type[Protocol]], used: set[str]) -> type[Protocol] | None:
+    """A protocol that has no cell, and must have one. One that was asked for comes before a mere baseline."""
+    baselines = {protocol.baseline for protocol in protocols}
+    idle = [protocol for protocol in protocols if protocol.name not in used and not (used and protocol.may_be_skipped)]
+    return min(idle, key=lambda protocol: protocol in baselines, default=None)
 
 
 def _unsuited(protocol: Protocol, encoder: Encoder) -> str | None:
@@ -94,13 +117,10 @@ def _refusal(
         except UserError:
             return False
 
-    kinds = (kind for kind in find_protocols(list(BUILT_IN)) if not kind.predicts_masks)
-    suited = [kind.name for kind in kinds if any(suits(kind(*task, settings)) for task in tasks)]
-    lines = [
-        f"There is nothing to evaluate with {refused.name}.",
-        *reasons,
-        f"These protocols suit: {', '.join(suited)}.",
-    ]
+    for_labels = [protocol for protocol in find_protocols(list(BUILT_IN)) if not protocol.predicts_masks]
+    suited = [protocol.name for protocol in for_labels if any(suits(protocol(*task, settings)) for task in tasks)]
+    lines = [f"There is nothing to evaluate with {refused.name}.", *reasons]
+    lines.append(f"These protocols suit: {', '.join(suited)}.")
     if issubclass(refused, ZeroShot) and not any(encoder.text for encoder in encoders):
         lines.append(f"These built-in encoders read text: {', '.join(with_text())}.")
     return UserError("\n".join(lines))
@@ -108,10 +128,11 @@ def _refusal(
 
 def protocol_inputs(cells: Mapping[Cell, Method], protocols: Sequence[type[Protocol]]) -> dict[str, Any]:
     """What the protocols add to an evaluation's record. With a user's own, a change to its file counts."""
-    decisive = {(cell.protocol, cell.dataset, cell.task): one.protocol.decisive() for cell, one in cells.items()}
-    own = [kind for kind in protocols if kind.__module__ in loaded]
-    code = {kind.name: fingerprint(Path(inspect.getfile(kind)).read_bytes()) for kind in own}
-    return {
-        "protocols": [kind.name for kind in protocols],
-        "prompts": fingerprint([value for value in decisive.values() if value is not None]),
-    } | ({"code": code} if code else {})
+    inputs: dict[str, Any] = {"protocols": [protocol.name for protocol in protocols]}
+    if not protocols[0].predicts_masks:
+        by_task = {(cell.protocol, cell.dataset, cell.task): method.protocol for cell, method in cells.items()}
+        prompts = [protocol.decisive() for protocol in by_task.values()]
+        inputs["prompts"] = fingerprint([value for value in prompts if value is not None])
+    if plugins := [protocol for protocol in protocols if protocol.__module__ in loaded]:
+        inputs["code"] = {plugin.name: fingerprint(Path(inspect.getfile(plugin)).read_bytes()) for plugin in plugins}
+    return inputs

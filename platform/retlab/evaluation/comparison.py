@@ -79,19 +79,19 @@ def rankings(scores: Mapping[Cell, PrimaryScore]) -> dict[Cell, list[Cell]]:
     }
 
 
-def macro_members(aurocs: Mapping[Cell, Estimate]) -> dict[Cell, list[Cell]]:
-    """The cells of each mean over several tasks: a dataset's, and all datasets'. External sets stay apart."""
-    members: dict[Cell, list[Cell]] = {}
-    several_datasets, everything = len({cell.trained_on for cell in aurocs}) > 1, ALL_DATASETS
-    while any(cell.dataset == everything for cell in aurocs):
+def macro_members(cells: Sequence[Cell], over_datasets: bool) -> dict[Cell, list[Cell]]:
+    """The cells of each mean over several tasks: a dataset's, and perhaps all datasets'. External sets stay apart."""
+    has_overall_mean = over_datasets and len({cell.trained_on for cell in cells}) > 1
+    everything = ALL_DATASETS
+    while any(cell.dataset == everything for cell in cells):  # a dataset may have that name
         everything += " datasets"
-    for cell, estimate in aurocs.items():
-        if not math.isnan(estimate.value):
-            members.setdefault(cell._replace(task=MACRO_AVERAGE), []).append(cell)
-            if several_datasets and not cell.is_external:
-                overall = cell._replace(dataset=everything, task=MACRO_AVERAGE, trained_on=everything)
-                members.setdefault(overall, []).append(cell)
-    return {mean: cells for mean, cells in members.items() if len(cells) > 1}
+    members: dict[Cell, list[Cell]] = {}
+    for cell in cells:
+        members.setdefault(cell._replace(task=MACRO_AVERAGE), []).append(cell)
+        if has_overall_mean and not cell.is_external:
+            overall = cell._replace(dataset=everything, task=MACRO_AVERAGE, trained_on=everything)
+            members.setdefault(overall, []).append(cell)
+    return {mean: own for mean, own in members.items() if len(own) > 1}
 
 
 def compare(
@@ -107,42 +107,41 @@ def compare(
         if (baseline := cell._replace(protocol=baselines.get(cell.protocol, ""))) in scores:
             tests.append(replace(_paired(scores, cell, baseline), other_protocol=baseline.protocol))
     families: dict[tuple[str, str], list[Comparison]] = {}
-    for found in tests:
-        families.setdefault(found.family, []).append(found)
-    return [
-        replace(found, p_holm=float(np.minimum(1, adjusted * chosen_among.get(found.cell.encoder, 1))))
-        for family in families.values()
-        for found, adjusted in zip(family, holm([member.p_value for member in family]), strict=True)
-    ]
+    for test in tests:
+        families.setdefault(test.family, []).append(test)
+    corrected = []
+    for family in families.values():
+        for test, p_holm in zip(family, holm([member.p_value for member in family]), strict=True):
+            chances = chosen_among.get(test.cell.encoder, 1)
+            corrected.append(replace(test, p_holm=float(np.minimum(1, p_holm * chances))))
+    return corrected
 
 
 def too_few_draws(comparisons: Sequence[Comparison], draws: int, chosen_among: Mapping[str, int] = {}) -> list[str]:
     """A warning, if a verdict of no clear difference would follow from the settings, whatever the data."""
-    sizes = Counter(found.family for found in comparisons if not math.isnan(found.p_value))
+    sizes = Counter(test.family for test in comparisons if not math.isnan(test.p_value))
     tests = max(sizes.values(), default=0) * max(chosen_among.values(), default=1)
     return draws_warning(tests, draws, "Compare fewer encoders or tasks")
 
 
 def _paired(scores: Mapping[Cell, PrimaryScore], first: Cell, second: Cell) -> Comparison:
-    a, b = scores[first], scores[second]
-    change = a.estimate - b.estimate
-    found = Comparison(first, second.encoder, a.metric, change.value, *change.interval(), change.p_value())
-    by_fold = compare_folds(() if change.withheld else np.subtract(a.repeats, b.repeats))
-    return replace(found, by_fold=by_fold, withheld=change.withheld)
+    change = scores[first].estimate - scores[second].estimate
+    by_fold = compare_folds(() if change.withheld else np.subtract(scores[first].repeats, scores[second].repeats))
+    figures = change.value, *change.interval(), change.p_value()
+    return Comparison(first, second.encoder, scores[first].metric, *figures, by_fold=by_fold, withheld=change.withheld)
 
 
-def against_the_baseline(found: Comparison, action: str) -> str:
-    baseline = BASELINE_TITLES.get(found.other_protocol, found.other_protocol)
-    title, change = METRIC_TITLES[found.metric], f"{action} {found.other} changes its {baseline}'s"
-    if math.isnan(found.difference):
-        return f"{change} {title} by an undefined amount."
-    if found.withheld:
-        return f"{change} {title} by {found.difference:+.3f}, which can't be tested: {found.withheld}."
-    outcome = "no clear difference" if not found.winner else "a clear gain" if found.difference > 0 else "a clear loss"
-    return (
-        f"{change} {title} by {found.difference:+.3f} "
-        f"({found.ci_low:+.3f} to {found.ci_high:+.3f}, Holm p = {found.p_holm:.2g}): {outcome}."
-    )
+def against_the_baseline(test: Comparison, action: str) -> str:
+    """A sentence, such as "Fine-tuning dinov2-small changes its probe's AUROC by ..."."""
+    baseline = BASELINE_TITLES.get(test.other_protocol, test.other_protocol)
+    opening = f"{action} {test.other} changes its {baseline}'s {METRIC_TITLES[test.metric]} by"
+    if math.isnan(test.difference):
+        return f"{opening} an undefined amount."
+    if test.withheld:
+        return f"{opening} {test.difference:+.3f}, which can't be tested: {test.withheld}."
+    outcome = "a clear gain" if test.difference > 0 else "a clear loss"
+    evidence = f"{test.ci_low:+.3f} to {test.ci_high:+.3f}, Holm p = {test.p_holm:.2g}"
+    return f"{opening} {test.difference:+.3f} ({evidence}): {outcome if test.winner else 'no clear difference'}."
 
 
 def clear_winner(cells: Sequence[Cell], comparisons: Sequence[Comparison]) -> str | None:
@@ -151,30 +150,32 @@ def clear_winner(cells: Sequence[Cell], comparisons: Sequence[Comparison]) -> st
 
 
 def _beaten_by(best: Cell, comparisons: Sequence[Comparison]) -> set[str]:
-    own = (found for found in comparisons if found.cell == best and not found.other_protocol)
-    return {found.other for found in own if found.winner == best.encoder}
+    own = (test for test in comparisons if test.cell == best and not test.other_protocol)
+    return {test.other for test in own if test.winner == best.encoder}
 
 
 def verdict(cells: Sequence[Cell], scores: Mapping[Cell, PrimaryScore], comparisons: Sequence[Comparison]) -> str:
-    """For one group's cells, best first."""
+    """Which encoder is ahead, in words, of one group's cells, best first."""
 
     def listed(some: Sequence[Cell]) -> str:
         names = [f"{cell.encoder} ({scores[cell].estimate.value:.3f})" for cell in some]
         return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
-    best, found, title = cells[0].encoder, scores[cells[0]].estimate, METRIC_TITLES[scores[cells[0]].metric]
-    if math.isnan(found.value):
+    best, estimate = cells[0].encoder, scores[cells[0]].estimate
+    title = METRIC_TITLES[scores[cells[0]].metric]
+    if math.isnan(estimate.value):
         return f"No answer: {title} is undefined, because the scored photographs hold only one class or value."
-    if found.withheld and len(cells) == 1:
-        return f"{best} has {title} {found.value:.3f}, with no interval: {found.withheld}."
-    if found.withheld:
-        return f"The {title} of {listed(cells)} can't be compared: {found.withheld}."
+    if estimate.withheld and len(cells) == 1:
+        return f"{best} has {title} {estimate.value:.3f}, with no interval: {estimate.withheld}."
+    if estimate.withheld:
+        return f"The {title} of {listed(cells)} can't be compared: {estimate.withheld}."
     if len(cells) == 1:
-        low, high = found.interval()
-        return f"{best} reaches {title} {found.value:.3f} (95% interval {low:.3f} to {high:.3f})."
+        low, high = estimate.interval()
+        return f"{best} reaches {title} {estimate.value:.3f} (95% interval {low:.3f} to {high:.3f})."
     beaten = _beaten_by(cells[0], comparisons)
-    level, behind = ([cell for cell in cells if (cell.encoder in beaten) == side] for side in (False, True))
+    level = [cell for cell in cells if cell.encoder not in beaten]
+    behind = [cell for cell in cells if cell.encoder in beaten]
     if len(level) == 1:
-        return f"{best} is best, with {title} {found.value:.3f}, clearly ahead of {listed(behind)}."
+        return f"{best} is best, with {title} {estimate.value:.3f}, clearly ahead of {listed(behind)}."
     rest = f" {best} is clearly ahead of {listed(behind)}." if behind else ""
     return f"No clear difference in {title} between {listed(level)}.{rest}"

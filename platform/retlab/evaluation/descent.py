@@ -13,32 +13,35 @@ from torch import Tensor, nn
 
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Kind
-from retlab.evaluation.finetune_loss import answer_weights, losses
+from retlab.evaluation.losses import target_weights, weighted_losses
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.probe import merit
 from retlab.stats.bootstrap import Floats
+from retlab.training.loop import cosine_schedule, train_steps
 
 CHECKS = 10  # on validation, evenly spaced
 
 
-class Network(nn.Module):
-    """Its `forward` takes photographs, and gives their logits [N, outputs]."""
+class FeatureNetwork(nn.Module):
+    """A network on frozen features. Its `forward` takes photographs, and gives their logits [N, outputs]."""
 
     batch_size = 256
 
+    @torch.no_grad()
     def predict(self, photographs: Photographs) -> Floats:
         """Into one array: a small one kept from each batch would stop the heap from reusing the batches' memory."""
+        self.eval()
         rows, logits = np.arange(len(photographs.features)), np.empty((0, 0))
         for batch in np.split(rows, range(self.batch_size, len(rows), self.batch_size)):
-            with torch.no_grad():
-                found = self.eval()(photographs.take(batch)).numpy()
-            logits = logits if len(logits) else np.empty((len(rows), found.shape[1]))
-            logits[batch] = found
+            batch_logits = self(photographs.take(batch)).numpy()
+            if not len(logits):
+                logits = np.empty((len(rows), batch_logits.shape[1]))
+            logits[batch] = batch_logits
         return logits
 
 
 def descend(
-    build: Callable[[], Network],
+    build: Callable[[], FeatureNetwork],
     kind: Kind,
     train: Labelled,
     validation: Labelled,
@@ -46,29 +49,30 @@ def descend(
     lr: float,
     seed: int,
     weight_decay: float = 0.01,
-) -> Network:
-    """AdamW on a cosine schedule, with the probe's class weights. The state that does best on validation is kept."""
+) -> FeatureNetwork:
+    """Builds a network and trains it, with the probe's class weights. The state that validates best is kept."""
+    targets = torch.tensor(train.targets).float()
+    weights = torch.tensor(target_weights(kind, train.targets)).float()
+
+    def loss_of(rows: Indices) -> Tensor:
+        logits = network.train()(train.take(rows))
+        return weighted_losses(kind, logits, targets[rows], weights[rows]).mean()
+
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         network = build()
-        learnt = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.AdamW(learnt, lr, weight_decay=weight_decay)
-        targets, weights = (torch.tensor(v).float() for v in (train.targets, answer_weights(kind, train.targets, True)))
-        best, kept = (-math.inf, -math.inf), copy.deepcopy(learnt)
-        for step, rows in zip(range(steps), _batches(len(targets), network.batch_size, seed), strict=False):
-            optimizer.param_groups[0]["lr"] = lr * (1 + math.cos(math.pi * step / steps)) / 2
-            optimizer.zero_grad()
-            logits: Tensor = network.train()(train.take(rows))
-            losses(kind, logits, torch.zeros(()), targets[rows], weights[rows]).mean().backward()
-            optimizer.step()
-            is_checked = (step + 1) * CHECKS // steps > step * CHECKS // steps
-            if is_checked and (found := merit(kind, validation.targets, network.predict(validation))) > best:
-                best, kept = found, copy.deepcopy(learnt)
-    for parameter, value in zip(learnt, kept, strict=True):
-        parameter.data = value.data
+        optimizer = torch.optim.AdamW(network.parameters(), lr, weight_decay=weight_decay)
+        batches = itertools.islice(_batches(len(targets), network.batch_size, seed), steps)
+        best_merit, best_state = (-math.inf, -math.inf), copy.deepcopy(network.state_dict())
+        for step, _ in enumerate(train_steps(optimizer, cosine_schedule(optimizer, steps), batches, loss_of)):
+            should_validate = (step + 1) * CHECKS // steps > step * CHECKS // steps
+            if should_validate and (score := merit(kind, validation.targets, network.predict(validation))) > best_merit:
+                best_merit, best_state = score, copy.deepcopy(network.state_dict())
+    network.load_state_dict(best_state)
     return network
 
 
 def _batches(count: int, size: int, seed: int) -> Iterator[Indices]:
     for epoch in itertools.count():
-        yield from np.array_split(np.random.default_rng([seed, epoch]).permutation(count), -(-count // size))
+        order = np.random.default_rng([seed, epoch]).permutation(count)
+        yield from np.array_split(order, math.ceil(count / size))

@@ -14,6 +14,7 @@ from retlab.config.evaluation import EvaluateSettings
 from retlab.data.read_plan import Indices
 from retlab.errors import UserError
 from retlab.evaluation.cohorts import Cohort
+from retlab.evaluation.columns import POSITIONS, SHIFTED, VECTOR_SCALED, as_lists, constant_columns
 from retlab.evaluation.photographs import Features, Photographs
 from retlab.evaluation.probe import Head
 from retlab.evaluation.protocols.base import Predictor, Protocol
@@ -25,11 +26,6 @@ from retlab.stats.calibration import fit_temperature, fit_vector_scaling, thresh
 from retlab.stats.metrics import is_one_of_many
 
 Inputs = Mapping[str, Photographs]  # by dataset, a row for each of its manifest's
-SHIFTED, VECTOR_SCALED = (
-    "logits under ",
-    "vector_scaled_logits",
-)  # columns of the predictions; a shift follows the first
-POSITIONS = "positions"  # a column too: where an ordinal task's classes lie on its scale
 
 
 @dataclass(frozen=True)
@@ -54,20 +50,25 @@ def training_rows(cohort: Cohort, budget: Budget, fold: int, seed: int, settings
 
 
 def fit_protocol(protocol: Protocol, cohort: Cohort, inputs: Inputs, budget: Budget, fold: int, seed: int) -> list[Fit]:
-    own, rows = inputs[cohort.dataset], training_rows(cohort, budget, fold, seed, protocol.settings)
-    train = own.labelled(rows, cohort.targets, with_views=True)
-    fitted = copy.copy(protocol).fit(train, own.labelled(cohort.splits.folds[fold].val, cohort.targets))
-    named = fitted if isinstance(fitted, Mapping) else {"": fitted}
-    if not all(map(callable, named.values())) or named.keys().isdisjoint(["", ENSEMBLE]):
+    """One `Fit` for each predictor that the protocol returns."""
+    photographs, rows = inputs[cohort.dataset], training_rows(cohort, budget, fold, seed, protocol.settings)
+    train = photographs.labelled(rows, cohort.targets, with_augmented=True)
+    validation = photographs.labelled(cohort.splits.folds[fold].val, cohort.targets)
+    fitted = copy.copy(protocol).fit(train, validation)
+    predictors = fitted if isinstance(fitted, Mapping) else {"": fitted}
+    if not all(map(callable, predictors.values())) or predictors.keys().isdisjoint(["", ENSEMBLE]):
         raise UserError(f"`fit` of {protocol.name} must return a function from photographs to logits.")
-    return [calibrated_fit(protocol, cohort, inputs, one, fold, seed, len(rows), name) for name, one in named.items()]
+    return [
+        calibrated_fit(protocol, cohort, inputs, predictor, fold, seed, len(rows), name)
+        for name, predictor in predictors.items()
+    ]
 
 
 def probe_fit(
     cohort: Cohort, features: Mapping[str, Features], budget: Budget, fold: int, seed: int, settings: EvaluateSettings
 ) -> Fit:
     """For those who probe outside an evaluation. `features` has a row for each row of each dataset's manifest."""
-    inputs = {name: Photographs(found) for name, found in features.items()}
+    inputs = {name: Photographs(values) for name, values in features.items()}
     return fit_protocol(Probe(cohort.task, "", settings), cohort, inputs, budget, fold, seed)[0]
 
 
@@ -81,35 +82,37 @@ def calibrated_fit(
     train_labels: int,
     prompt: str = "",
 ) -> Fit:
+    """Sets a predictor's temperature and threshold on validation, and then runs it on the tested photographs."""
     kind, val = cohort.task.kind, cohort.splits.folds[fold].val
-
-    def logits(dataset: str, rows: Indices, shift: str = "") -> Floats:
-        photographs = inputs[dataset].shifted[shift] if shift else inputs[dataset]
-        found, shape = np.asarray(predictor(photographs.take(rows)), np.float64), (len(rows), protocol.outputs)
-        if found.shape != shape:
-            raise UserError(f"{protocol.name} gave logits of shape {found.shape} for {cohort.task}, not {shape}.")
-        # Minus infinity is a class, and NaN a label, that training lacked.
-        lacking = np.isnan(found) if kind == "multilabel" else np.isneginf(found) & is_one_of_many(kind)
-        if not (np.isfinite(found) | lacking).all():
-            raise UserError(
-                f"{protocol.name} gave logits that aren't finite for {cohort.task}. Clip its probabilities."
-            )
-        return found
-
-    truth, held_out = cohort.targets[val], logits(cohort.dataset, val)
-    threshold = math.nan
+    truth, logits = cohort.targets[val], _checked_logits(protocol, predictor, inputs[cohort.dataset].take(val))
+    temperature, threshold = fit_temperature(kind, truth, logits), math.nan
     if kind == "binary":
-        threshold = threshold_at(truth[:, 0], held_out[:, 0], ("specificity", cohort.specificity), midway=False)
-    tested = {name: logits(name, cohort.tested_rows(name, fold)) for name in cohort.scored_on}
-    head, temperature = predictor if isinstance(predictor, Head) else None, fit_temperature(kind, truth, held_out)
-    variants = {
-        SHIFTED + shift: {name: logits(name, cohort.tested_rows(name, fold), shift) for name in tested}
-        for shift in inputs[cohort.dataset].shifted
-    }
+        threshold = threshold_at(truth[:, 0], logits[:, 0], ("specificity", cohort.specificity), midway=False)
+
+    def tested_logits(of: Inputs) -> dict[str, Floats]:
+        tested = {name: of[name].take(cohort.tested_rows(name, fold)) for name in cohort.scored_on}
+        return {name: _checked_logits(protocol, predictor, photographs) for name, photographs in tested.items()}
+
+    tested, variants = tested_logits(inputs), {}
+    for shift in inputs[cohort.dataset].shifted:
+        variants[SHIFTED + shift] = tested_logits({name: inputs[name].shifted[shift] for name in cohort.scored_on})
     if protocol.settings.report.vector_scaling and kind != "regression":
-        scale, bias = fit_vector_scaling(kind, truth, held_out)
-        variants[VECTOR_SCALED] = {name: scale * found + bias for name, found in tested.items()}
+        calibrate = fit_vector_scaling(kind, truth, logits)
+        variants[VECTOR_SCALED] = {name: calibrate(tested[name]) for name in tested}
+    head = predictor if isinstance(predictor, Head) else None
     return Fit(fold, seed, head, temperature, threshold, train_labels, len(val), tested, prompt, variants)
+
+
+def _checked_logits(protocol: Protocol, predictor: Predictor, photographs: Photographs) -> Floats:
+    task, shape = protocol.task, (len(photographs.features), protocol.outputs)
+    logits = np.asarray(predictor(photographs), np.float64)
+    if logits.shape != shape:
+        raise UserError(f"{protocol.name} gave logits of shape {logits.shape} for {task}, not {shape}.")
+    # Minus infinity is a class, and NaN a label, that training lacked.
+    is_unlearnt = np.isnan(logits) if task.kind == "multilabel" else np.isneginf(logits) & is_one_of_many(task.kind)
+    if not (np.isfinite(logits) | is_unlearnt).all():
+        raise UserError(f"{protocol.name} gave logits that aren't finite for {task}. Clip its probabilities.")
+    return logits
 
 
 def prediction_table(cohort: Cohort, fits: list[Fit]) -> pa.Table:
@@ -135,16 +138,3 @@ def prediction_table(cohort: Cohort, fits: list[Fit]) -> pa.Table:
                 columns[POSITIONS] = pa.array([positions] * len(rows))
             tables.append(constant_columns(constants, columns))
     return pa.concat_tables(tables)
-
-
-def constant_columns(constants: Mapping[str, object], columns: Mapping[str, Indices | pa.Array]) -> pa.Table:
-    length = len(next(iter(columns.values())))
-    return pa.table({name: pa.repeat(value, length) for name, value in constants.items()} | dict(columns))
-
-
-def as_lists(matrix: Floats) -> pa.Array:
-    return pa.ListArray.from_arrays(np.arange(0, matrix.size + 1, matrix.shape[1]), matrix.ravel())
-
-
-def as_matrix(column: pa.ChunkedArray) -> Floats:
-    return np.asarray(column.combine_chunks().flatten().to_numpy().reshape(len(column), -1))

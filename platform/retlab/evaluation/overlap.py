@@ -14,7 +14,6 @@ from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.cohorts import Cohort, CohortPlan
-from retlab.evaluation.segmentation.plan import SegmentationPlan
 from retlab.evaluation.splits import Splits
 from retlab.io.migrations import keeps_its_photographs
 from retlab.io.records import Record, fingerprint
@@ -28,9 +27,9 @@ class Overlap:
 
     def __init__(self, settings: OverlapSettings, earlier: Record | None) -> None:
         """`earlier` is the record of the job that is being resumed, if there is one."""
-        self.is_settled = keeps_its_photographs(earlier)
-        self.separate_patient_ids = settings.separate_patient_ids or self.is_settled
-        self.allow_pretraining_overlap = settings.allow_pretraining_overlap or self.is_settled
+        is_settled = keeps_its_photographs(earlier)
+        self.separate_patient_ids = settings.separate_patient_ids or is_settled
+        self.allow_pretraining_overlap = settings.allow_pretraining_overlap or is_settled
         self.warnings: list[str] = []
 
     def unseen(self, name: str, dataset: Dataset, rows: Indices, trained: Mapping[str, Provenance]) -> Indices:
@@ -94,8 +93,6 @@ def leave_out_seen(plan: CohortPlan, encoders: Sequence[Encoder], earlier: Recor
         fitted = {f"the classifier of {source}": _fitted_on(plan, source) for source in sources}
         unseen[name] = overlap.unseen(name, dataset, plan.rows(name, tested_only=True), fitted | pretrained)
     plan.cohorts = [_tested_on(cohort, unseen) for cohort in plan.cohorts]
-    if isinstance(plan, SegmentationPlan):
-        plan.joint = {name: _tested_on(cohort, unseen) for name, cohort in plan.joint.items()}
     plan.warnings += overlap.warnings
 
 

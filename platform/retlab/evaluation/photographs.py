@@ -20,16 +20,17 @@ class Photographs:
     """Some photographs, without their labels. Each field has a row for each."""
 
     features: Features  # [N, D], or whatever the protocol's `inputs` made of them
-    views: tuple[Features, ...] = ()  # the same of augmented copies. Only training photographs have them
+    augmented: tuple[Features, ...] = ()  # the same of augmented copies. Only training photographs have them
     corpus: Corpus | None = None  # where the pixels are stored, for a protocol that reads them
     shifted: Mapping[str, Photographs] = field(default_factory=dict)  # by shift. Only tested photographs have them
 
     def take(self, rows: Indices) -> Photographs:
         return Photographs(self.features[rows], (), self.corpus and self.corpus.take(rows))
 
-    def labelled(self, rows: Indices, targets: Floats, with_views: bool = False) -> Labelled:
-        some, views = self.take(rows), tuple(view[rows] for view in self.views if with_views)
-        return Labelled(some.features, views, some.corpus, targets=targets[rows])
+    def labelled(self, rows: Indices, targets: Floats, with_augmented: bool = False) -> Labelled:
+        chosen = self.take(rows)
+        augmented = tuple(features[rows] for features in self.augmented) if with_augmented else ()
+        return Labelled(chosen.features, augmented, chosen.corpus, targets=targets[rows])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,3 +38,10 @@ class Labelled(Photographs):
     """Training or validation photographs, with their labels."""
 
     targets: Floats  # [N, 1] class indices or numbers, or [N, labels] of 0, 1 and NaN for unknown
+
+
+def at_rows(features: Features, rows: Indices, length: int) -> Features:
+    """Some photographs' features, at their rows of a manifest of this length. The other rows are zero."""
+    spread = np.zeros((length, features.shape[1]), np.float32)
+    spread[rows] = features
+    return spread

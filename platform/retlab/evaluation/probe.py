@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from retlab.data.read_plan import Indices
 from retlab.data.tasks import Kind
 from retlab.evaluation.photographs import Features as Features
 from retlab.evaluation.photographs import Photographs
@@ -52,8 +53,9 @@ def fit_probe(
     basis = np.linalg.svd(inputs, full_matrices=False)[2].T if len(inputs) < inputs.shape[1] else None
     grid = sorted(c_grid)
     path = penalty_path(kind, outputs, inputs if basis is None else inputs @ basis, targets, grid)
-    weights = (weight if basis is None else basis @ weight for weight, _ in path)
-    heads = [Head(mean, std, weight, bias, c) for c, weight, (_, bias) in zip(grid, weights, path, strict=True)]
+    if basis is not None:
+        path = [(basis @ weight, bias) for weight, bias in path]
+    heads = [Head(mean, std, weight, bias, c) for c, (weight, bias) in zip(grid, path, strict=True)]
     return max(heads, key=lambda head: merit(kind, val[1], head.logits(val[0])))
 
 
@@ -63,6 +65,11 @@ def merit(kind: Kind, truth: Floats, logits: Floats) -> tuple[float, float]:
         return -float(np.mean((truth - logits) ** 2)), 0
     auroc = ranking(kind, truth, logits, Weights.equal(len(truth)))["auroc"][0]
     return round(float(np.nan_to_num(auroc)), 12), -float(np.nan_to_num(log_loss(kind, truth, logits)))
+
+
+def is_skewed(class_sizes: Indices) -> bool:
+    """Whether the classes are weighted to count equally."""
+    return bool(class_sizes.max() > SKEW * class_sizes.min())
 
 
 def penalty_path(
@@ -78,9 +85,8 @@ def penalty_path(
     biases = np.full((len(grid), outputs), -np.inf if is_one_of_many(kind) else np.nan)
     for label, column in enumerate(targets.T):
         known = ~np.isnan(column)
-        for weight, bias, model in zip(
-            weights, biases, _logistic_path(inputs[known], column[known], grid), strict=False
-        ):
+        models = _logistic_path(inputs[known], column[known], grid)
+        for weight, bias, model in zip(weights, biases, models, strict=False):
             places = model.classes_ if is_one_of_many(kind) else [label]
             fitted = places[-len(model.coef_) :]  # of two classes, scikit-learn keeps only the second's row
             bias[places] = 0
@@ -97,7 +103,7 @@ def _logistic_path(inputs: Floats, classes: Floats, grid: list[float]) -> Iterat
     sizes = np.unique(classes, return_counts=True)[1]
     if len(sizes) < 2:
         return
-    balance = "balanced" if sizes.max() > SKEW * sizes.min() else None
+    balance = "balanced" if is_skewed(sizes) else None
     model = LogisticRegression(class_weight=balance, max_iter=MAX_ITERATIONS, warm_start=True)
     for c in grid:
         with warnings.catch_warnings(), config_context(assume_finite=c != grid[0], skip_parameter_validation=True):

@@ -51,9 +51,7 @@ def prompts_for(task: Task, layout: str, settings: ZeroShotSettings) -> Prompts:
     if task.kind == "regression":
         raise NoPrompts("a regression has no classes to describe")
     given = settings.prompts.get(task.name) if isinstance(settings.prompts, dict) else settings.prompts
-    shipped = (BUILT_IN / f"{stem}.json" for stem in (f"{layout}.{task.name}", task.name))
-    built_in = next((path for path in shipped if path in set(BUILT_IN.iterdir())), None) if layout in LAYOUTS else None
-    source = workspace.source(given) if given else Location.of(built_in) if built_in else None
+    source = workspace.source(given) if given else _built_in_file(task, layout)
     file = _read(source) if source else PromptFile()
     words = _words_for(task, file, source)
     words = [NO_FINDING, *words] if task.kind == "multilabel" else words
@@ -69,6 +67,12 @@ def zero_shot_logits(task: Task, images: Features, sentences: Sequence[Features]
     classes = np.stack([_unit(described).mean(0) for described in sentences])
     logits = scale * _unit(images) @ _unit(classes).T
     return logits if is_one_of_many(task.kind) else logits[:, 1:] - logits[:, :1]
+
+
+def _built_in_file(task: Task, layout: str) -> Location | None:
+    """Only a known layout's tasks have one."""
+    shipped = {path.stem: Location.of(path) for path in BUILT_IN.iterdir()} if layout in LAYOUTS else {}
+    return shipped.get(f"{layout}.{task.name}", shipped.get(task.name))
 
 
 def _unit(rows: Features) -> Floats:
@@ -88,15 +92,14 @@ def _read(source: Location) -> PromptFile:
 
 def _words_for(task: Task, file: PromptFile, source: Location | None) -> list[str]:
     known = {name.casefold(): name for name in file.classes} | {name.casefold(): w for name, w in file.names.items()}
-    found = [known.get(name.casefold()) for name in task.classes]
-    if all(found) or not file.classes:
-        words = [word or name.replace("_", " ") for word, name in zip(found, task.classes, strict=True)]
+    by_name = [known.get(name.casefold()) for name in task.classes]
+    if all(by_name) or not file.classes:
+        words = [word or name.replace("_", " ") for word, name in zip(by_name, task.classes, strict=True)]
         if not all(re.search(r"[^\W\d_]{2}", word) for word in words):
             raise NoPrompts("its classes have no names. Give a file as zero_shot.prompts")
         return words
-    if len(file.classes) == len(found) and all(
-        word in (None, at) for word, at in zip(found, file.classes, strict=True)
-    ):
+    is_in_order = all(word in (None, listed) for word, listed in zip(by_name, file.classes, strict=False))
+    if is_in_order and len(file.classes) == len(by_name):
         return file.classes
     raise UserError(
         f"{source} has the classes {some_of(file.classes)}, which don't fit those of '{task.name}': "

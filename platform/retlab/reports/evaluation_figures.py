@@ -12,6 +12,7 @@ from sklearn.decomposition import PCA
 from sklearn.metrics import confusion_matrix, precision_recall_curve, roc_curve
 
 from retlab.data.tasks import Task
+from retlab.evaluation.comparison import METRIC_TITLES
 from retlab.evaluation.photographs import Features
 from retlab.evaluation.scoring import FitPredictions, Interval, times_scored
 from retlab.reports.figures import LEGEND_BESIDE, PALETTE, Drawing, colour
@@ -35,7 +36,7 @@ class Figures:
         styles = dict(zip(dict.fromkeys(title for _, title in points), itertools.cycle("osD^v<>P")))
         with self.drawing(size=WIDE) as (axis,):
             for place, ((name, title), curve) in enumerate(points.items()):
-                labels, (values, lows, highs) = np.array([x for x, _ in curve]), np.array([y for _, y in curve]).T
+                labels, values, lows, highs = np.array([(count, *interval) for count, interval in curve]).T
                 shade = self.colours[name] if len(self.colours) > 1 else colour(list(styles).index(title))
                 style = {"color": shade, "label": f"{name}, {title or 'probe'}" if len(styles) > 1 else name}
                 if not labels.any():
@@ -44,10 +45,9 @@ class Figures:
                 labels = labels * 1.03 ** (place - (len(points) - 1) / 2)  # side by side, so that the bars show
                 axis.plot(labels, values, marker=styles[title], markersize=4, **style)
                 axis.vlines(labels, lows, highs, color=shade, alpha=0.6)
-            ticks = sorted({round(x) for curve in points.values() for x, _ in curve if x})
-            axis.set(
-                xscale="log", xlabel="Training labels", ylabel=metric, title="Label efficiency, with 95% intervals"
-            )
+            ticks = sorted({round(count) for curve in points.values() for count, _ in curve if count})
+            axis.set(xscale="log", xlabel="Training labels", ylabel=metric)
+            axis.set_title("Label efficiency, with 95% intervals")
             axis.set_xticks(ticks, list(map(str, ticks)))
             axis.minorticks_off()
             axis.legend(**LEGEND_BESIDE)
@@ -76,13 +76,12 @@ class Figures:
         mean = "" if task.kind == "binary" else ", macro mean"
         with self.drawing(3) as (roc, precision, reliability):
             for name, own in fits.items():
-                sides = [side[2:] for r in own for side in against_the_rest(task.kind, r.truth, r.logits)]
-                if sides:
-                    rocs = [np.interp(grid, *roc_curve(*side)[:2]) for side in sides]
-                    roc.plot([0, *grid], [0, *np.mean(rocs, 0)], color=self.colours[name], label=name)
-                    precision.plot(
-                        grid, np.mean([_precision_at(grid, *side) for side in sides], 0), color=self.colours[name]
-                    )
+                pairs = [side[2:] for fit in own for side in against_the_rest(task.kind, fit.truth, fit.logits)]
+                if pairs:  # of truth and scores, for each fit and class
+                    sensitivities = np.mean([np.interp(grid, *roc_curve(*pair)[:2]) for pair in pairs], 0)
+                    precisions = np.mean([_precision_at(grid, *pair) for pair in pairs], 0)
+                    roc.plot([0, *grid], [0, *sensitivities], color=self.colours[name], label=name)
+                    precision.plot(grid, precisions, color=self.colours[name])
                 for scaled, style in ((False, ":"), (True, "o-")):
                     reliability.plot(*_reliability(task, own, scaled), style, color=self.colours[name], markersize=3)
             for axis in (roc, reliability):
@@ -90,7 +89,8 @@ class Figures:
             roc.set(xlabel="1 − specificity", ylabel="Sensitivity", title=f"ROC{mean}")
             precision.set(xlabel="Recall", ylabel="Precision", title=f"Precision and recall{mean}", ylim=(0, 1.03))
             reliability.set(xlabel="Confidence", ylabel="Accuracy", title="Reliability (dotted: before scaling)")
-            reliability.set_xlim(1 / max(2, len(task.classes) * is_one_of_many(task.kind)) - 0.02, 1.02)
+            least_confidence = 1 / len(task.classes) if is_one_of_many(task.kind) else 0.5
+            reliability.set_xlim(least_confidence - 0.02, 1.02)
             if roc.get_legend_handles_labels()[0]:
                 roc.legend(frameon=False, loc="lower right")
         return self.drawing.uri
@@ -104,8 +104,8 @@ class Figures:
                 shares = counts / counts.sum(1, keepdims=True).clip(1e-9)
                 axis.imshow(shares, cmap="Blues", vmin=0, vmax=1)
                 for (row, column), count in np.ndenumerate(counts) if len(counts) <= 12 else ():
-                    colour = "white" if shares[row, column] > 0.55 else "black"
-                    axis.text(column, row, f"{count:.1f}".removesuffix(".0"), ha="center", va="center", color=colour)
+                    ink = "white" if shares[row, column] > 0.55 else "black"
+                    axis.text(column, row, f"{count:.1f}".removesuffix(".0"), ha="center", va="center", color=ink)
                 axis.set_xticks(classes, names, rotation=35, ha="right")
                 axis.set_yticks(classes, names)
                 axis.set(xlabel="Predicted", ylabel="True", title=name)
@@ -121,11 +121,13 @@ class Figures:
                 axis.set(xlabel="True", ylabel="Predicted", title=name)
         return self.drawing.uri
 
-    def prompts(self, metric: str, values: Mapping[str, Mapping[str, float]]) -> str:
+    def prompts(self, metric: str, scores: Mapping[str, Mapping[str, Mapping[str, float]]]) -> str:
+        """`scores` is by encoder, prompt and metric."""
         with self.drawing(size=WIDE) as (axis,):
-            for name, by_prompt in values.items():
-                axis.plot(list(by_prompt.values()), list(by_prompt), "o", color=self.colours[name], label=name)
-            axis.set(xlabel=metric, title="Prompt sensitivity")
+            for name, by_prompt in scores.items():
+                values = [metrics[metric] for metrics in by_prompt.values()]
+                axis.plot(values, list(by_prompt), "o", color=self.colours[name], label=name)
+            axis.set(xlabel=METRIC_TITLES[metric], title="Prompt sensitivity")
             axis.grid(axis="y", color="#eeeeee")
             axis.invert_yaxis()
             axis.legend(**LEGEND_BESIDE)
@@ -141,10 +143,8 @@ class Figures:
                     dots = axis.scatter(*points.T, 8, np.nansum(targets, 1), cmap="viridis", linewidths=0)
                 else:
                     for index, label in enumerate(task.classes):
-                        colour = PALETTE[index % len(PALETTE)]
-                        axis.scatter(
-                            *points[targets[:, 0] == index].T, 8, color=colour, alpha=0.7, linewidths=0, label=label
-                        )
+                        members = points[targets[:, 0] == index]
+                        axis.scatter(*members.T, 8, color=colour(index), alpha=0.7, linewidths=0, label=label)
                 axis.set(xticks=[], yticks=[], xlabel="First component", ylabel="Second component", title=name)
             if task.kind in ("regression", "multilabel"):
                 axis.figure.colorbar(dots, label="Number of findings" if task.kind == "multilabel" else task.name)
@@ -154,7 +154,7 @@ class Figures:
 
 
 def _pooled(own: Sequence[FitPredictions]) -> tuple[Floats, Floats]:
-    return np.concatenate([r.truth for r in own]), np.concatenate([r.logits for r in own])
+    return np.concatenate([fit.truth for fit in own]), np.concatenate([fit.logits for fit in own])
 
 
 def _precision_at(recalls: Floats, positive: Any, scores: Floats) -> Floats:
@@ -166,7 +166,8 @@ def _precision_at(recalls: Floats, positive: Any, scores: Floats) -> Floats:
 def _reliability(task: Task, own: Sequence[FitPredictions], scaled: bool) -> tuple[Floats, Floats]:
     """Mean confidence and accuracy in the bins that have enough predictions to show."""
     truth = _pooled(own)[0]
-    chances = np.concatenate([probabilities(task.kind, r.logits / (r.temperature if scaled else 1)) for r in own])
+    logits = np.concatenate([fit.logits / fit.temperature if scaled else fit.logits for fit in own])
+    chances = probabilities(task.kind, logits)
     if is_one_of_many(task.kind):
         confidence, correct = chances.max(1), chances.argmax(1) == truth[:, 0]
     else:

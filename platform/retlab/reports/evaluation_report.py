@@ -2,38 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from retlab.evaluation.cohorts import labelled_rows
 from retlab.evaluation.comparison import METRIC_TITLES
 from retlab.evaluation.photographs import Features
 from retlab.evaluation.plan import Cell
-from retlab.evaluation.results import Results
-from retlab.evaluation.scoring import (
-    CALIBRATED,
-    CHANGED_BY_TEMPERATURE,
-    SUBGROUP_DRAWS,
-    Interval,
-    predictions_by_fit,
-    times_scored,
-)
+from retlab.evaluation.result_tables import Tables, cell_of
+from retlab.evaluation.results import Results, Row
+from retlab.evaluation.scoring import SUBGROUP_DRAWS, Interval, interval_of, predictions_by_fit, times_scored
 from retlab.reports.evaluation_figures import MIN_PER_BIN, Figures
-from retlab.reports.evaluation_summary import broadest, leaderboard_table, subject, with_interval
+from retlab.reports.evaluation_summary import Table, beside_the_answer, leaderboard_table, subject
+from retlab.reports.formats import number, with_interval
 from retlab.reports.pages import render
 from retlab.reports.robustness_figures import abstention_figure, shift_figure
 from retlab.stats.bootstrap import LEAST_CASES
 from retlab.stats.significance import ALPHA, smallest_wilcoxon_p
 
 MAX_PLOTTED_PHOTOGRAPHS = 2000
-Table = list[list[str]]  # the first row is the header
+FeaturesByEncoder = Mapping[str, Mapping[str, Features]]  # and then by dataset
+_or_blank = functools.partial(number, undefined="")
 
 
-def evaluation_report(
-    results: Results, summary: Mapping[str, Any], features: Mapping[str, Mapping[str, Features]]
-) -> str:
+def evaluation_report(results: Results, tables: Tables, summary: Mapping[str, Any], features: FeaturesByEncoder) -> str:
     by_subject: dict[str, list[Cell]] = {}
     for cell in results.scores:
         by_subject.setdefault(subject(cell, results.plan.datasets), []).append(cell)
@@ -42,15 +38,15 @@ def evaluation_report(
         "evaluation.html",
         title="Which encoder?" if len(features) > 1 else f"Evaluation of {next(iter(features))}",
         summary=summary,
-        on_validation=results.plan.settings.splits.score_on != "test",
+        on_validation=results.scored_part != "test",
         draws=results.plan.settings.report.draws,
         least_cases=LEAST_CASES,
-        other_budgets=[(results.labels_used(group), results.verdicts[group]) for group in broadest(results)[1:]],
+        other_budgets=beside_the_answer(results),
         leaderboard=leaderboard_table(summary["leaderboard"], with_intervals=True),
         weights=[["Task", "Weight"], *_unequal_weights(results)],
         subgroup_draws=min(SUBGROUP_DRAWS, results.plan.settings.report.draws),
-        ranks=[["Labels", "Encoder", "Mean rank", "Tasks"], *_ranks(results)],
-        sections=[_Section(results, cells, figures).describe(features) for cells in by_subject.values()],
+        ranks=_ranks(results, tables),
+        sections=[_Section(results, tables, cells, figures).describe(features) for cells in by_subject.values()],
     )
 
 
@@ -61,55 +57,49 @@ def _unequal_weights(results: Results) -> Table:
     return [list(pair) for pair in by_task.items()] if len(set(by_task.values())) > 1 else []
 
 
-def _ranks(results: Results) -> Iterator[list[str]]:
-    for row in results.tables.get("ranks.csv", []):
+def _ranks(results: Results, tables: Tables) -> Table:
+    table = [["Labels", "Encoder", "Mean rank", "Tasks"]]
+    for row in tables.get("ranks.csv", []):
         labels = results.labels_used(Cell("", "", "", row["protocol"], row["budget"], ""))
-        yield [labels, row["encoder"], f"{row['mean_rank']:.2f}", str(row["tasks"])]
-
-
-def _number(value: float, digits: int = 3) -> str:
-    return "" if math.isnan(value) else f"{value:.{digits}f}"
+        table.append([labels, row["encoder"], number(row["mean_rank"], ".2f"), str(row["tasks"])])
+    return table
 
 
 class _Section:
     """One task on one dataset. Its details are of each encoder's cell with the most labels."""
 
-    def __init__(self, results: Results, cells: list[Cell], figures: Figures) -> None:
-        self.results, self.cells, self.figures = results, cells, figures
+    def __init__(self, results: Results, tables: Tables, cells: list[Cell], figures: Figures) -> None:
+        self.results, self.tables, self.cells, self.figures = results, tables, cells, figures
         self.cohort = results.plan.cohort_of(cells[0])
-        self.task, self.metric = self.cohort.task, results.metric_of(cells[0])
+        self.task, self.metric = self.cohort.task, results.scores[cells[0]].primary
         self.by_labels = sorted(cells, key=lambda cell: results.scores[cell].train_labels)
-        # A rival of the probe gives way to it, unless it leaves a model of its own.
-        rivals = {cell for cell in cells if (one := results.protocol_of(cell)).baseline and not one.saves_model}
-        self.main = {cell.encoder: cell for cell in self.by_labels if cell not in rivals}
+        self.main = {cell.encoder: cell for cell in self.by_labels if not results.protocol_of(cell).is_rival}
         self.scores = {name: results.scores[cell] for name, cell in self.main.items()}
         self.first = next(iter(self.main.values()))
 
-    def describe(self, features: Mapping[str, Mapping[str, Features]]) -> dict[str, Any]:
-        first, scores, datasets = self.first, self.results.scores[self.first], self.results.plan.datasets
-        repeats = max(len(self.results.scores[cell].repeats) for cell in self.cells)
+    def describe(self, features: FeaturesByEncoder) -> dict[str, Any]:
+        """The values that the template shows."""
+        results, scores = self.results, self.results.scores[self.first]
+        title = subject(self.first, results.plan.datasets)
+        groups = [group for group in results.verdicts if subject(group, results.plan.datasets) == title]
+        repeats = max(len(results.scores[cell].repeats) for cell in self.cells)
+        wilcoxon_is_powerless = repeats > 1 and smallest_wilcoxon_p(repeats) > ALPHA
         left_out = [name for index, name in enumerate(self.task.classes) if index not in scores.by_class]
         return {
-            "title": subject(first, datasets),
+            "title": title,
             "task": self.task,
             "design": self._design(),
-            "headcount": self.results.headcount(first),
+            "headcount": results.headcount(self.first),
             "scores": scores,
             "specificity": self.cohort.specificity,
-            "detail_of": self.results.labels_used(first),
-            "verdicts": [
-                (self.results.labels_used(group), text)
-                for group, text in self.results.verdicts.items()
-                if subject(group, datasets) == subject(first, datasets)
-            ],
-            "left_out": left_out if self.task.kind not in ("binary", "regression") else [],
-            "notes": dict.fromkeys(filter(None, (self.results.protocol_of(cell).note() for cell in self.cells))),
+            "detail_of": results.labels_used(self.first),
+            "verdicts": [(results.labels_used(group), results.whole_verdict(group)) for group in groups],
+            "left_out": [] if self.task.kind == "binary" else left_out,
+            "notes": dict.fromkeys(filter(None, (results.protocol_of(cell).note() for cell in self.cells))),
             "overviews": self._overviews(),
-            "details": self._details(features, first.dataset),
+            "details": self._details(features),
             "comparisons": self._comparisons(),
-            "wilcoxon_floor": (repeats, smallest_wilcoxon_p(repeats))
-            if repeats > 1 and smallest_wilcoxon_p(repeats) > ALPHA
-            else None,
+            "wilcoxon_floor": (repeats, smallest_wilcoxon_p(repeats)) if wilcoxon_is_powerless else None,
             "tables": {
                 "All metrics": self._metrics(),
                 "AUROC of each class or label": self._by_class(),
@@ -120,123 +110,111 @@ class _Section:
         }
 
     def _design(self) -> str:
-        splits, on_test = self.cohort.splits, self.results.plan.settings.splits.score_on == "test"
+        folds, on_test = len(self.cohort.splits.folds), self.results.scored_part == "test"
         if self.first.is_external:
             return "An external set, only ever tested"
-        if len(splits.folds) == 1:
+        if folds == 1:
             return "Official split" if on_test else "Validation part"
-        grouping = (
-            "with copies kept together" if self.results.headcount(self.first).without_patient else "grouped by patient"
-        )
-        return (
-            f"{len(splits.folds)} folds{'' if on_test else ' of the training and validation photographs'}, {grouping}"
-        )
+        lacks_patients = self.results.headcount(self.first).without_patient
+        grouping = "with copies kept together" if lacks_patients else "grouped by patient"
+        return f"{folds} folds{'' if on_test else ' of the training and validation photographs'}, {grouping}"
 
     def _overviews(self) -> list[str]:
-        scores, title, found = self.results.scores, METRIC_TITLES[self.metric], []
+        """The figures that compare protocols and budgets."""
+        scores, metric, images = self.results.scores, METRIC_TITLES[self.metric], []
         if any(method.budget.is_subset for method in self.results.methods.values()):
             points: dict[tuple[str, str], list[tuple[float, Interval]]] = {}
             for cell in self.by_labels:
                 line = points.setdefault((cell.encoder, self.results.protocol_of(cell).title), [])
                 line.append((scores[cell].train_labels, scores[cell].intervals[self.metric]))
-            found.append(self.figures.label_efficiency(title, dict(sorted(points.items()))))
+            images.append(self.figures.label_efficiency(metric, dict(sorted(points.items()))))
         if epochs := {cell.encoder: rows for cell in self.cells if (rows := self.results.epochs.get(cell))}:
-            found.append(
-                self.figures.epochs("Minus squared error" if self.task.kind == "regression" else "AUROC", epochs)
-            )
-        if prompted := {cell.encoder: scores[cell] for cell in self.cells if scores[cell].by_prompt}:
-            values = {
-                name: {prompt: v[self.metric] for prompt, v in one.by_prompt.items()} for name, one in prompted.items()
-            }
-            found.append(self.figures.prompts(title, values))
+            validated_by = "Minus squared error" if self.task.kind == "regression" else "AUROC"
+            images.append(self.figures.epochs(validated_by, epochs))
+        if prompted := {cell.encoder: scores[cell].by_prompt for cell in self.cells if scores[cell].by_prompt}:
+            images.append(self.figures.prompts(self.metric, prompted))
         if lines := self._lines("abstention.csv"):
-            found.append(abstention_figure(lines))
+            images.append(abstention_figure(lines))
         if lines := self._lines("shift.csv"):
-            found.append(shift_figure(title, lines))
-        return found
+            images.append(shift_figure(metric, lines))
+        return images
 
-    def _lines(self, table: str) -> dict[str, list[dict[str, Any]]]:
+    def _details(self, features: FeaturesByEncoder) -> list[tuple[str, str]]:
+        """Captions and figures."""
+        fits = {name: predictions_by_fit(self.results.predictions[cell]) for name, cell in self.main.items()}
+        if self.task.kind == "regression":
+            details = [("Predictions against the truth", self.figures.regression(fits))]
+        else:
+            caption = f"Curves; reliability leaves out bins of fewer than {MIN_PER_BIN} photographs"
+            details = [(caption, self.figures.curves(self.task, fits))]
+        if self.task.kind not in ("regression", "multilabel"):
+            caption = "Confusion at the model's threshold" if self.task.kind == "binary" else "Confusion"
+            if times_scored(fits[self.first.encoder]) > 1:
+                caption += ", as a mean over fits"
+            details.append((caption, self.figures.confusion(self.task, fits)))
+
+        dataset = self.first.dataset
+        targets = self.cohort.targets_in(dataset)
+        labelled = np.intersect1d(self.results.plan.rows(dataset), labelled_rows(targets))
+        rows = np.random.default_rng(0).permutation(labelled)[:MAX_PLOTTED_PHOTOGRAPHS]
+        if len(rows) > 2:
+            caption = "Principal components of the frozen features"
+            if len(rows) < len(labelled):
+                caption += f", for {len(rows)} of {len(labelled)} photographs"
+            shown = {name: features[name][dataset][rows] for name in self.main}
+            details.append((caption, self.figures.components(self.task, shown, targets[rows])))
+        return details
+
+    def _lines(self, table: str) -> dict[str, list[Row]]:
         """The rows of each encoder under each protocol, at its largest budget."""
         largest = {(cell.encoder, cell.protocol): cell for cell in self.by_labels}.values()
-        lines: dict[str, list[dict[str, Any]]] = {}
-        for row in self.results.tables.get(table, []):
-            if (cell := Cell(*(row[name] for name in Cell._fields))) in largest:
+        lines: dict[str, list[Row]] = {}
+        for row in self.tables.get(table, []):
+            if (cell := cell_of(row)) in largest:
                 lines.setdefault(f"{cell.encoder}, {self.results.labels_used(cell)}", []).append(row)
         return lines
 
     def _shifts(self) -> Table:
         lines = self._lines("shift.csv")
-        return [["Shift", *lines]] + [
-            [f"{rows[0]['shift']} {rows[0]['strength']}"]
-            + [with_interval(row["change"], row["change_low"], row["change_high"]) for row in rows]
-            for rows in zip(*lines.values(), strict=True)
-        ]
-
-    def _details(self, features: Mapping[str, Mapping[str, Features]], dataset: str) -> list[tuple[str, str]]:
-        fits = {name: predictions_by_fit(self.results.predictions[cell]) for name, cell in self.main.items()}
-        if self.task.kind == "regression":
-            found = [("Predictions against the truth", self.figures.regression(fits))]
-        else:
-            found = [
-                (
-                    f"Curves; reliability leaves out bins of fewer than {MIN_PER_BIN} photographs",
-                    self.figures.curves(self.task, fits),
-                )
-            ]
-        if self.task.kind not in ("regression", "multilabel"):
-            caption = "Confusion" + " at the model's threshold" * (self.task.kind == "binary")
-            caption += ", as a mean over fits" * (times_scored(fits[self.first.encoder]) > 1)
-            found.append((caption, self.figures.confusion(self.task, fits)))
-        targets, rows = self.cohort.targets_in(dataset), self.results.plan.rows(dataset)
-        labelled = rows[~np.isnan(targets[rows]).all(1)]
-        rows = np.random.default_rng(0).permutation(labelled)[:MAX_PLOTTED_PHOTOGRAPHS]
-        if len(rows) > 2:
-            shown = {name: features[name][dataset][rows] for name in self.main}
-            caption = "Principal components of the frozen features"
-            caption += f", for {len(rows)} of {len(labelled)} photographs" * (len(rows) < len(labelled))
-            found.append((caption, self.figures.components(self.task, shown, targets[rows])))
-        return found
+        table = [["Shift", *lines]]
+        for rows in zip(*lines.values(), strict=True):
+            changes = [with_interval(row["change"], row["change_low"], row["change_high"]) for row in rows]
+            table.append([f"{rows[0]['shift']} {rows[0]['strength']}", *changes])
+        return table
 
     def _comparisons(self) -> Table:
-        header = ["Labels", "Pair", "Difference", "p", "Holm p", "DeLong p", "Paired t p", "Wilcoxon p"]
-        return [header] + [
-            [
-                self.results.labels_used(found.cell),
-                f"{found.cell.encoder} − {f'its {found.other_protocol}' if found.other_protocol else found.other}",
-                with_interval(found.difference, found.ci_low, found.ci_high),
-                *(_number(p, 4) for p in (found.p_value, found.p_holm, found.delong_p)),
-                *(_number(found.by_fold[name], 4) for name in ("paired_t_p", "wilcoxon_p")),
-            ]
-            for found in self.results.comparisons
-            if found.cell in self.cells
-        ]
+        table = [["Labels", "Pair", "Difference", "p", "Holm p", "DeLong p", "Paired t p", "Wilcoxon p"]]
+        for test in (test for test in self.results.comparisons if test.cell in self.cells):
+            rival = f"its {test.other_protocol}" if test.other_protocol else test.other
+            row = [self.results.labels_used(test.cell), f"{test.cell.encoder} − {rival}"]
+            row.append(with_interval(test.difference, test.ci_low, test.ci_high))
+            p_values = test.p_value, test.p_holm, test.delong_p, test.by_fold["paired_t_p"], test.by_fold["wilcoxon_p"]
+            table.append(row + [_or_blank(p, ".4f") for p in p_values])
+        return table
 
     def _metrics(self) -> Table:
-        names = next(iter(self.scores.values())).intervals
-        shown = [name for name in names if not name.startswith(CALIBRATED) or name.endswith(CHANGED_BY_TEMPERATURE)]
-        return [["Metric", *self.scores]] + [
-            [name, *(with_interval(*s.intervals[name]) for s in self.scores.values())] for name in shown
-        ]
+        table = [["Metric", *self.scores]]
+        for metric in self.results.scores[self.first].distinct_intervals:
+            table.append([metric, *(with_interval(*scores.intervals[metric]) for scores in self.scores.values())])
+        return table
 
     def _by_class(self) -> Table:
-        first = self.results.scores[self.first]
-        return [["", "Cases", *self.scores]] + [
-            [self.task.classes[index], f"{first.cases.positive[index]:.0f}"]
-            + [_number(s.by_class.get(index, math.nan)) for s in self.scores.values()]
-            for index in (first.by_class if self.task.kind != "binary" else ())
-        ]
+        first, table = self.results.scores[self.first], [["", "Cases", *self.scores]]
+        for index in first.by_class if self.task.kind != "binary" else ():
+            aurocs = [_or_blank(scores.by_class.get(index, math.nan)) for scores in self.scores.values()]
+            table.append([self.task.classes[index], number(first.cases.positive[index], ".0f"), *aurocs])
+        return table
 
     def _templates(self) -> Table:
-        return [["Encoder", "Prompt", METRIC_TITLES[self.metric]]] + [
-            [row["encoder"], row["prompt"], _number(row["value"])]
-            for row in self.results.tables.get("prompts.csv", [])
-            if row["metric"] == self.metric and Cell(*(row[name] for name in Cell._fields)) in self.cells
-        ]
+        table = [["Encoder", "Prompt", METRIC_TITLES[self.metric]]]
+        for row in self.tables.get("prompts.csv", []):
+            if row["metric"] == self.metric and cell_of(row) in self.cells:
+                table.append([row["encoder"], row["prompt"], _or_blank(row["value"])])
+        return table
 
     def _subgroups(self) -> Table:
         table = [["Subgroup", "Scored", *self.scores]]
         for key, (rows, _) in self.results.scores[self.first].by_subgroup.items():
-            estimates = (scores.by_subgroup[key][1] for scores in self.scores.values())
-            shown = (with_interval(found.value, *found.interval()) for found in estimates)
-            table.append([": ".join(key), str(self.results.headcount(self.first, rows)), *shown])
+            figures = [with_interval(*interval_of(scores.by_subgroup[key].estimate)) for scores in self.scores.values()]
+            table.append([": ".join(key), str(self.results.headcount(self.first, rows)), *figures])
         return table

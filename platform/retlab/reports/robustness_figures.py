@@ -13,7 +13,7 @@ Lines = Mapping[str, Sequence[Mapping[str, Any]]]
 def abstention_figure(lines: Lines) -> str:
     with (drawing := Drawing())(size=(7.3, 3.2)) as (axis,):
         for place, (name, rows) in enumerate(lines.items()):
-            axis.plot(*([row[key] for row in rows] for key in ("coverage", "error")), color=colour(place), label=name)
+            axis.plot(*_columns(rows, "coverage", "error"), color=colour(place), label=name)
         axis.set(title="Abstention", xlabel="Share answered, the surest first", ylabel="Error", xlim=(0, 1), ylim=0)
         axis.legend(**LEGEND_BESIDE)
     return drawing.uri
@@ -27,12 +27,14 @@ def shift_figure(metric: str, lines: Lines) -> str:
         for axis, kind in zip(axes, kinds, strict=True):
             for place, (name, rows) in enumerate(lines.items()):
                 own = [row for row in rows if row["shift"] == kind]
-                strengths, values, lows, highs = (
-                    [row[key] for row in own] for key in ("strength", "value", "ci_low", "ci_high")
-                )
+                strengths, values, lows, highs = _columns(own, "strength", "value", "ci_low", "ci_high")
                 axis.plot([0, *strengths], [own[0]["unshifted"], *values], ".-", color=colour(place), label=name)
                 axis.vlines(strengths, lows, highs, color=colour(place), alpha=0.5)
             axis.set(title=kind, xlabel="Strength", xticks=[0, *strengths])
         axes[0].set(ylabel=metric)
         axes[0].figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     return drawing.uri
+
+
+def _columns(rows: Sequence[Mapping[str, Any]], *names: str) -> list[list[Any]]:
+    return [[row[name] for row in rows] for name in names]

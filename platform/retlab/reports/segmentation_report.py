@@ -1,117 +1,91 @@
-"""A segmentation's `report.html`, and its models' cards."""
+"""A segmentation's `report.html`."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from retlab.evaluation.comparison import METRIC_TITLES, group_of
+from retlab.evaluation.mask_plan import ALL_CLASSES
+from retlab.evaluation.mask_scoring import confusion_of, histograms_of
+from retlab.evaluation.mask_training import MaskTraining
 from retlab.evaluation.plan import Cell
-from retlab.evaluation.segmentation.fitting import SegmentFit
-from retlab.evaluation.segmentation.results import METRICS, SegmentationResults, confusion_of, histograms_of
-from retlab.reports.evaluation_summary import subject, with_interval
+from retlab.evaluation.results import Results
+from retlab.reports.evaluation_summary import Table, subject
 from retlab.reports.figures import LEGEND_BESIDE, Drawing, colour
+from retlab.reports.formats import with_interval
 from retlab.reports.mask_overlays import class_colours, outlined, picture, with_errors
-from retlab.reports.model_card import as_text
 from retlab.reports.pages import render
-from retlab.stats.bootstrap import LEAST_CASES, mean_of_defined
+from retlab.stats.bootstrap import LEAST_CASES
 from retlab.stats.overlap import dice, precision_and_recall
 
-Table = list[list[str]]  # the first row is the header
+Fits = Mapping[Cell, Sequence[MaskTraining]]  # of each fold, by cells whose task is ALL_CLASSES
 
 
-def segmentation_report(
-    results: SegmentationResults, summary: Mapping[str, Any], shown: Mapping[Cell, Sequence[SegmentFit]]
-) -> str:
-    """Photographs are drawn for the fits in `shown`, under the first of the heads."""
-    head, plan = next(iter(results.scores)).protocol, results.plan
-    sections = []
-    for source, cohort in plan.joint.items():
-        for dataset in cohort.scored_on:
-            cells = [cell for cell in results.primary if (cell.dataset, cell.trained_on) == (dataset, source)]
-            own = {cell: fits for cell, fits in shown.items() if (cell.dataset, cell.protocol) == (source, head)}
-            groups = dict.fromkeys(map(group_of, cells))
-            sections.append(
-                {
-                    "title": dataset if dataset == source else f"{dataset} (trained on {source})",
-                    "folds": len(cohort.splits.folds),
-                    "external": dataset != source,
-                    "headcount": results.headcount(cells[0]),
-                    "canvas": plan.canvases[source],
-                    "scores": _score_table(results, cells),
-                    "verdicts": [
-                        (f"{subject(one, plan.datasets)}, {results.labels_used(one)}", results.verdicts[one])
-                        for one in groups
-                    ],
-                    "curves": _curves(results, [cell for cell in cells if cell in results.scores]),
-                    "colours": class_colours(cohort.task.classes),
-                    "overlays": [
-                        (cell.encoder, list(_overlays(results, cell._replace(dataset=dataset), fits)))
-                        for cell, fits in own.items()
-                    ],
-                }
-            )
+def segmentation_report(results: Results, summary: Mapping[str, Any], fits: Fits, with_photographs: bool) -> str:
+    by_dataset: dict[tuple[str, str], list[Cell]] = {}
+    for cell in results.primary:
+        by_dataset.setdefault((cell.dataset, cell.trained_on), []).append(cell)
     return render(
         "segmentation.html",
         title="Segmentation",
         summary=summary,
-        on_validation=plan.settings.splits.score_on != "test",
-        draws=plan.settings.report.draws,
+        on_validation=results.scored_part != "test",
+        draws=results.plan.settings.report.draws,
         least_cases=LEAST_CASES,
-        sections=sections,
+        sections=[_section(results, cells, fits, with_photographs) for cells in by_dataset.values()],
         losses=_losses(results),
     )
 
 
-def segmenter_card(about: Mapping[str, Any], results: SegmentationResults, cell: Cell, warnings: Sequence[str]) -> str:
-    alike = (cell.trained_on, cell.encoder, cell.protocol)
-    cells = [one for one in results.primary if (one.trained_on, one.encoder, one.protocol) == alike]
-    part = "test" if results.plan.settings.splits.score_on == "test" else "validation"
-    table = [[f"On {part} data, with 95% intervals", *map(METRIC_TITLES.__getitem__, METRICS)], ["---"] * 3]
-    table += [[as_text(subject(one, results.plan.datasets)), *_figures(results, one)] for one in cells]
-    folds = f" It is fold {about['fold']} of {about['folds']}, counted from 0, and the table pools all of them."
-    lines = [
-        f"# Masks of {as_text(', '.join(about['classes']))}",
-        "",
-        "**For research, not for diagnosis.** Other cameras and populations need their own test.",
-        "",
-        f"A {results.labels_used(cell)} on the frozen encoder {as_text(cell.encoder)}, whose licence applies to this "
-        f"model. It was trained on {about['train_labels']} photographs of {as_text(cell.dataset)}."
-        + folds
-        * (about["folds"] > 1),
-        "",
-        *(f"| {' | '.join(row)} |" for row in table),
-        "",
-        *(["The evaluation's warnings:", "", *(f"- {as_text(one)}" for one in warnings), ""] if warnings else []),
-        "To use it: `retlab predict THIS_FOLDER PHOTOS --out areas.csv`",
-    ]
-    return "\n".join(lines) + "\n"
+def _section(results: Results, cells: list[Cell], fits: Fits, with_photographs: bool) -> dict[str, Any]:
+    """One scored dataset. Photographs are shown under the first kind of head, for each real encoder."""
+    first, datasets = cells[0], results.plan.datasets
+    trained = first._replace(dataset=first.trained_on)
+    head = trained._replace(task=ALL_CLASSES)
+    overlays = {}
+    for cell in cells if with_photographs else ():
+        is_shown = (cell.task, cell.protocol) == (first.task, first.protocol)
+        if is_shown and not results.methods[trained._replace(encoder=cell.encoder)].is_control:
+            overlays[cell.encoder] = list(_overlays(results, cell, fits[head._replace(encoder=cell.encoder)]))
+    groups = dict.fromkeys(map(group_of, cells))
+    return {
+        "title": f"{first.dataset} (trained on {first.trained_on})" if first.is_external else first.dataset,
+        "folds": len(fits[head]),
+        "external": first.is_external,
+        "headcount": results.headcount(first),
+        "canvas": fits[head][0].canvas,
+        "scores": _score_table(results, cells),
+        "verdicts": [
+            (f"{subject(group, datasets)}, {results.labels_used(group)}", results.whole_verdict(group))
+            for group in groups
+        ],
+        "curves": _curves(results, [cell for cell in cells if cell in results.scores]),
+        "colours": class_colours(fits[head][0].cohort.task.classes),
+        "overlays": overlays,
+    }
 
 
-def _figures(results: SegmentationResults, cell: Cell) -> list[str]:
-    estimates = results.scores[cell].estimates if cell in results.scores else results.means[cell]
-    return [with_interval(estimates[name].value, *estimates[name].interval()) for name in METRICS]
+def _score_table(results: Results, cells: list[Cell]) -> Table:
+    table = [["Class", "Head", "Encoder", *(METRIC_TITLES[metric] for metric in results.scorer.averaged)]]
+    for cell in sorted(cells, key=lambda cell: (cell in results.means, cell.task)):
+        figures = [with_interval(*interval) for interval in results.intervals(cell).values()]
+        table.append(
+            ["Mean" if cell in results.means else cell.task, results.labels_used(cell), cell.encoder, *figures]
+        )
+    return table
 
 
-def _score_table(results: SegmentationResults, cells: list[Cell]) -> Table:
-    return [["Class", "Head", "Encoder", *map(METRIC_TITLES.__getitem__, METRICS)]] + [
-        [cell.task if cell in results.scores else "Mean", results.labels_used(cell), cell.encoder]
-        + _figures(results, cell)
-        for cell in sorted(cells, key=lambda cell: (cell not in results.scores, cell.task))
-    ]
-
-
-def _style(results: SegmentationResults, cell: Cell) -> dict[str, Any]:
-    encoders = list(dict.fromkeys(one.encoder for one in results.scores))
+def _style(results: Results, cell: Cell) -> dict[str, Any]:
+    encoders = list(dict.fromkeys(scored.encoder for scored in results.scores))
     dashes = "-" if results.protocol_of(cell).baseline else "--"
     label = f"{cell.encoder}, {results.labels_used(cell)}"
     return {"color": colour(encoders.index(cell.encoder)), "linestyle": dashes, "label": label}
 
 
-def _curves(results: SegmentationResults, cells: list[Cell]) -> str:
+def _curves(results: Results, cells: list[Cell]) -> str:
     classes = list(dict.fromkeys(cell.task for cell in cells))
     with (drawing := Drawing())(len(classes), 4, (7, 3) if len(classes) == 1 else (2.8, 3.4)) as axes:
         for cell in cells:
@@ -127,7 +101,7 @@ def _curves(results: SegmentationResults, cells: list[Cell]) -> str:
     return drawing.uri
 
 
-def _losses(results: SegmentationResults) -> str:
+def _losses(results: Results) -> str:
     heads = {cell._replace(task=""): (cell, rows) for cell, rows in results.epochs.items()}  # its classes share a head
     with (drawing := Drawing())(size=(7, 3)) as (axis,):
         for cell, rows in heads.values():
@@ -139,22 +113,24 @@ def _losses(results: SegmentationResults) -> str:
     return drawing.uri
 
 
-def _overlays(results: SegmentationResults, cell: Cell, fits: Sequence[SegmentFit]) -> Iterator[dict[str, Any]]:
+def _overlays(results: Results, cell: Cell, fits: Sequence[MaskTraining]) -> Iterator[dict[str, Any]]:
     """The best, the median and the worst photograph, by its mean Dice over the classes that it has."""
     classes = fits[0].cohort.task.classes
-    by_class: dict[tuple[int, int], list[float]] = {}
-    for table in (results.predictions[one] for name in classes if (one := cell._replace(task=name)) in results.scores):
-        confused = confusion_of(table)
-        values = np.where(confused[:, [0, 2]].any(1), dice(confused), np.nan)
-        for fold, row, value in zip(table["fold"].to_pylist(), table["row"].to_pylist(), values, strict=True):
-            by_class.setdefault((fold, row), []).append(value)
-    means = ((float(mean_of_defined(np.array(values))), key) for key, values in by_class.items())
-    ranked = sorted(one for one in means if not math.isnan(one[0]))
-    for title, place in {"Best": -1, "Median": len(ranked) // 2, "Worst": 0}.items() if ranked else ():
+    by_photograph: dict[tuple[int, int], list[float]] = {}  # by fold and row
+    for name in (name for name in classes if cell._replace(task=name) in results.scores):
+        table = results.predictions[cell._replace(task=name)]
+        table = table.filter(table["hits"].to_numpy() + table["misses"].to_numpy() > 0)
+        keys = zip(table["fold"].to_pylist(), table["row"].to_pylist(), strict=True)
+        for key, value in zip(keys, dice(confusion_of(table)), strict=True):
+            by_photograph.setdefault(key, []).append(value)
+    if not (ranked := sorted((float(np.mean(values)), key) for key, values in by_photograph.items())):
+        return
+
+    for title, place in {"Best": -1, "Median": len(ranked) // 2, "Worst": 0}.items():
         value, (fold, row) = ranked[place]
-        found = fits[fold].result()
-        image, field, truth, logits = fits[fold].segment(found.head, cell.dataset, row)
-        called, truth = logits >= np.array(found.thresholds)[:, None, None], truth & field
+        result = fits[fold].result()
+        image, field, truth, logits = fits[fold].segment(result.head, cell.dataset, row)
+        called, truth = logits >= np.array(result.thresholds)[:, None, None], truth & field
         panels = {"Photograph": np.asarray(image), "True masks": outlined(image, truth)}
         panels["Predicted"] = with_errors(image, truth[0], called[0]) if len(classes) == 1 else outlined(image, called)
-        yield {"title": title, "dice": value, "panels": {name: picture(one, field) for name, one in panels.items()}}
+        yield {"title": title, "dice": value, "panels": {name: picture(panel, field) for name, panel in panels.items()}}

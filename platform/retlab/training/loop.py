@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 Batch = TypeVar("Batch")
+CLIP_NORM = 1
 
 
 def train_steps(
@@ -22,22 +23,21 @@ def train_steps(
     schedule: LRScheduler,
     batches: Iterable[Batch],
     loss_of: Callable[[Batch], Tensor],
-    clip_norm: float | None = None,
+    clipped: nn.Module | None = None,
     scaler: GradScaler | None = None,
 ) -> Iterator[Tensor]:
     """Take a step on each batch, and yield its loss. Between steps the caller may validate, save or stop.
 
-    Only a float16 loss needs a `scaler`.
+    The gradient of the `clipped` network is cut to a norm of CLIP_NORM. Only a float16 loss needs a `scaler`.
     """
     scaler = scaler or GradScaler("cpu", enabled=False)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     for batch in batches:
         loss = loss_of(batch)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
-        if clip_norm is not None:
+        if clipped is not None:
             scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(parameters, clip_norm)
+            nn.utils.clip_grad_norm_(clipped.parameters(), CLIP_NORM)
         scaler.step(optimizer)
         scaler.update()
         schedule.step()

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retlab.cluster.actors import map_rows
 from retlab.cluster.connection import Cluster
+from retlab.cluster.on_device import map_rows
+from retlab.cluster.placement import Workload
 from retlab.cluster.shared_storage import require_shared
 from retlab.config.features import FeatureSettings
 from retlab.data.alterations import Alteration
-from retlab.data.annotations import read_annotated, view_fingerprints
 from retlab.data.corpus import Corpus
+from retlab.data.masks.annotations import read_annotated, view_fingerprints
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
@@ -32,8 +33,8 @@ from retlab.io.records import fingerprint
 from retlab.workflows.features import Features, remember_features
 
 # For each photograph, its tokens [channels, h, w], and its usual features where they cost nothing more.
-Found = Iterable[tuple[Tensor, Tensor | None]]
-Reader = Callable[[Encoder, Corpus, Indices], Found]
+TokenStream = Iterable[tuple[Tensor, Tensor | None]]
+TokenReader = Callable[[Encoder, Corpus, Indices], TokenStream]
 
 
 def tokens_of(
@@ -58,7 +59,13 @@ def token_maps_of(
 
 
 def _cached(
-    cluster: Cluster, encoder: Encoder, corpus: Corpus, rows: Indices, settings: FeatureSettings, read: Reader, key: str
+    cluster: Cluster,
+    encoder: Encoder,
+    corpus: Corpus,
+    rows: Indices,
+    settings: FeatureSettings,
+    read: TokenReader,
+    key: str,
 ) -> StoredTokens:
     encoder = vit_alone(encoder, "patch tokens")
     folder = workspace.cache_folder() / f"tokens/{fingerprint([encoder.fingerprint, key])}-{settings.precision}"
@@ -66,8 +73,9 @@ def _cached(
     stored = StoredTokens(folder, corpus.fingerprint)
     if len(missing := rows[stored[rows].missing()]):
         work = functools.partial(_store, read, encoder.image_side(), corpus.take(missing), stored[missing], settings)
-        blocks = map_rows(cluster, work, len(missing), settings.device, f"Patch tokens of {encoder.name}")
-        if features := {missing[place]: one for _, found in blocks for place, one in found.items()}:
+        workload = Workload("embedding", len(missing), settings.device)
+        blocks = map_rows(cluster, work, workload, f"Patch tokens of {encoder.name}")
+        if features := {missing[place]: values for _, block in blocks for place, values in block.items()}:
             embedded = corpus.take(np.array(list(features)))
             remember_features(encoder.fingerprint, settings.precision, embedded, np.stack(list(features.values())))
     return stored
@@ -75,7 +83,7 @@ def _cached(
 
 @torch.inference_mode()
 def _store(
-    read: Reader,
+    read: TokenReader,
     encoder: Encoder,
     corpus: Corpus,
     stored: StoredTokens,
@@ -90,18 +98,20 @@ def _store(
             if not tokens.isfinite().all():
                 raise RetlabError(f"{encoder.name} gives tokens that aren't finite. Check its weights, or use float32.")
             stored.write(row, tokens.permute(1, 2, 0).float().cpu().numpy())
-            embedded |= {} if features is None else {int(row): features.float().cpu().numpy().copy()}
+            if features is not None:
+                embedded[int(row)] = features.float().cpu().numpy().copy()
     return embedded
 
 
-def _whole(augmentation: Any, encoder: Encoder, corpus: Corpus, rows: Indices) -> Found:
+def _whole(augmentation: Any, encoder: Encoder, corpus: Corpus, rows: Indices) -> TokenStream:
     for batch in encoder.batches(rows):
         pixels = torch.tensor(encoder.stored_pixels(corpus, batch, augmentation), device=encoder.device)
         tokens, features = tokens_and_features(encoder, encoder.normalise(pixels))
-        yield from zip(tokens, [None] * len(batch) if features is None or augmentation else features, strict=True)
+        for place, own_tokens in enumerate(tokens):
+            yield own_tokens, None if features is None or augmentation else features[place]
 
 
-def _in_windows(canvas: Canvas, encoder: Encoder, corpus: Corpus, rows: Indices) -> Found:
+def _in_windows(canvas: Canvas, encoder: Encoder, corpus: Corpus, rows: Indices) -> TokenStream:
     windowed = WindowedEncoder(encoder).to(encoder.device)
     for row in rows:
         image, field, _ = read_annotated(corpus, row, ())

@@ -13,11 +13,10 @@ from retlab.data.labels.values import Column, read_values
 from retlab.data.tasks import Task
 from retlab.errors import UserError
 from retlab.evaluation.plan import make_plan
+from retlab.evaluation.result_tables import result_tables
 from retlab.evaluation.scoring import predictions_by_fit
 from retlab.evaluation.task_rules import find_task
-from retlab.reports.evaluation_report import evaluation_report
-from retlab.reports.evaluation_summary import summarise
-from support.evaluations import evaluated, plan_of, table
+from support.evaluations import evaluated, plan_of, report_of, table
 
 PRESSURES = [8.5, *range(10, 31), 44]
 
@@ -181,13 +180,15 @@ def test_a_mean_over_tasks_counts_each_label_once(weights):
     features = {"encoder": {"clinic": noisy(labels["dr"])}}
     results = evaluated(make_plan([dataset], (), list(weights), plan_of([dataset]).settings), features)
     rows = {
-        row["task"]: row for row in results.tables["results.csv"] if row["metric"] == "auroc" and not row["calibrated"]
+        row["task"]: row
+        for row in result_tables(results)["results.csv"]
+        if row["metric"] == "auroc" and not row["calibrated"]
     }
     assert {task: rows[task]["weight"] for task in weights} == weights
     wanted = np.average([rows[task]["value"] for task in weights], weights=list(weights.values()))
     assert rows["macro_average"]["value"] == pytest.approx(wanted)
     if "cataract" in weights:
-        assert "counts each label once" in evaluation_report(results, summarise(results) | {"warnings": []}, features)
+        assert "counts each label once" in report_of(results, features)
 
 
 def test_a_layouts_tasks_on_one_grade_share_its_weight():

@@ -8,8 +8,8 @@ from sklearn.preprocessing import StandardScaler
 
 from retlab.config.evaluation import EvaluateSettings
 from retlab.data.tasks import Task
+from retlab.evaluation.cohorts import Cohort
 from retlab.evaluation.fitting import prediction_table, probe_fit
-from retlab.evaluation.plan import Cohort
 from retlab.evaluation.probe import fit_probe
 from retlab.evaluation.scoring import Resampling, score
 from retlab.evaluation.splits import Budget, make_splits

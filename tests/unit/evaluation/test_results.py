@@ -2,17 +2,18 @@
 
 import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from retlab.data.provenance import Provenance
 from retlab.encoders.origin import Origin
 from retlab.errors import UserError
 from retlab.evaluation.cautions import audit_warnings, exposure_warnings, small_sample_warnings
-from retlab.evaluation.plan import distinct_names
+from retlab.evaluation.cohorts import distinct_names
+from retlab.evaluation.result_tables import all_predictions, result_tables
 from retlab.evaluation.scoring import predictions_by_fit
 from retlab.reports import evaluation_figures
-from retlab.reports.evaluation_report import evaluation_report
 from retlab.reports.evaluation_summary import summarise, terminal_table
-from support.evaluations import evaluated, plan_of, table
+from support.evaluations import evaluated, plan_of, report_of, table
 
 
 def telling(labels, strength=1, seed=0):
@@ -31,13 +32,13 @@ def test_three_positives_give_no_interval_no_winner_and_the_reason():
     assert summary["winner"] is None
     assert reason in summary["answer"]
     assert "1.000 (too few cases)" in terminal_table(summary["leaderboard"])
-    rows = {row["metric"]: row for row in results.tables["results.csv"] if row["encoder"] == "good"}
+    rows = {row["metric"]: row for row in result_tables(results)["results.csv"] if row["encoder"] == "good"}
     for metric in ("auroc", "auprc", "macro_f1", "sensitivity", "kappa"):
         assert np.isnan(rows[metric]["ci_low"])
         assert reason in rows[metric]["note"]
     assert rows["specificity"]["ci_low"] < rows["specificity"]["value"] == 1
     assert rows["sensitivity_at_specificity"]["ci_low"] == pytest.approx(0.025 ** (1 / 3))
-    (compared,) = results.tables["comparisons.csv"]
+    (compared,) = result_tables(results)["comparisons.csv"]
     assert np.isnan([compared[name] for name in ("ci_low", "p_value", "p_holm", "delong_p")]).all()
     assert "only 3 of '1'" in warnings_of(results)
     assert "1 of 2 fits have no fitted temperature" in warnings_of(results)
@@ -46,7 +47,7 @@ def test_three_positives_give_no_interval_no_winner_and_the_reason():
 def test_a_perfect_score_is_not_certain_and_a_small_subgroup_gets_no_interval():
     labels, sites = [0] * 30 + [1] * 30, ["B"] * 14 + ["A"] * 43 + ["B"] * 3
     plan = plan_of([table("clinic", {"dr": labels}, site=sites)], **{"report.subgroups": "site"})
-    tables = evaluated(plan, {"good": {"clinic": telling(labels, 20)}}).tables
+    tables = result_tables(evaluated(plan, {"good": {"clinic": telling(labels, 20)}}))
     assert all(row["ci_high"] - row["ci_low"] > 0.02 for row in tables["results.csv"])
     large, small = tables["subgroups.csv"]
     assert 0.8 < large["ci_low"] < 0.95
@@ -59,7 +60,7 @@ def test_a_class_that_a_fold_never_trains_on_is_reported():
     features = {"one": {"rare": telling(labels)}}
     results = evaluated(plan_of([table("rare", {"grade": labels})]), features)
     assert "only 1 of '2'" in warnings_of(results)
-    page = evaluation_report(results, summarise(results) | {"warnings": []}, features)
+    page = report_of(results, features)
     assert "5 folds, with copies kept together. Scored: 41 photographs with no patient ID." in page
     assert "grouped by patient" not in page
 
@@ -80,9 +81,39 @@ def test_a_class_that_a_fold_never_trains_on_is_reported():
 def test_only_patients_that_the_manifest_names_are_counted(patients, counts, said, warned):
     labels = [0, 0, 1, 1] * 10
     results = evaluated(plan_of([table("data", {"dr": labels}, patient=patients)]), {"one": {"data": telling(labels)}})
-    assert {(row["patients"], row["without_patient"]) for row in results.tables["results.csv"]} == {counts}
+    assert {(row["patients"], row["without_patient"]) for row in result_tables(results)["results.csv"]} == {counts}
     assert said in summarise(results)["answer"]
     assert [warned in warning for warning in audit_warnings(results.plan)] == [True] * bool(warned)
+
+
+def test_each_visit_keeps_its_own_label_and_its_patient_stays_whole():
+    labels, patients = [0, 0, 0, 1] * 30, [f"p{row // 4}" for row in range(120)]  # one eye falls ill between the visits
+    dataset = table("data", {"dr": labels}, patient=patients, visit=["2020", "2020", "2023", "2023"] * 30)
+    results = evaluated(plan_of([dataset]), {"one": {"data": telling(labels)}})
+    scored = all_predictions(results).to_pandas()
+    assert {(row.visit, *row.truth) for row in scored.itertuples()} == {("2020", 0), ("2023", 0), ("2023", 1)}
+    assert scored.groupby("patient")[["fold", "unit"]].nunique().max().tolist() == [1, 1]
+    (scores,) = results.scores.values()
+    by_fold = [roc_auc_score(np.stack(part.truth), np.stack(part.logits)) for _, part in scored.groupby("fold")]
+    assert (scores.intervals["auroc"][0], scores.cases.total) == (pytest.approx(np.mean(by_fold)), 30)
+    assert "120 photographs of 30 patients at 60 visits" in summarise(results)["answer"]
+
+
+def test_a_warning_that_holds_for_several_tasks_is_given_once():
+    labels = {"a": [0, 1] * 12, "b": [1, 0] * 12, "c": [None, *[0, 1] * 11, 0]}
+    patients = ["twice", "twice", *map(str, range(21)), "twice"]
+    plan = plan_of([table("data", labels, patient=patients, split=["val"] * 16 + ["test"] * 8)])
+    results = evaluated(plan, {"one": {"data": telling(labels["a"], 20)}})
+    warnings = [*plan.warnings, *small_sample_warnings(plan, results.scores, results.predictions)]
+    for phrase in ("split is trained on", "up to 2 training", "few cases", "no fitted temperature", "negative photo"):
+        assert sum(phrase in warning for warning in warnings) == 1
+
+
+def test_the_list_under_the_answer_does_not_repeat_it():
+    labels = [0, 1] * 30
+    plan, features = plan_of([table("data", {"dr": labels})], **{"splits.folds": 2}), {"one": {"data": telling(labels)}}
+    opening = report_of(evaluated(plan, features, ["knn"]), features).split("<h2>Leaderboard")[0]
+    assert (opening.count("Voting by neighbours on one"), opening.count("one reaches AUROC")) == (1, 2)
 
 
 def test_means_count_each_task_once_and_no_external_set():

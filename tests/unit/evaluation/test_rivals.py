@@ -19,6 +19,7 @@ from retlab.evaluation.cells import plan_cells, refuse_unsuited_encoders
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols import find_protocols
 from retlab.evaluation.protocols.knn import NO_VOTE
+from retlab.evaluation.result_tables import result_tables
 from retlab.evaluation.tokens import StoredTokens
 from retlab.io.storage import Location
 from retlab.stats.metrics import measure
@@ -68,7 +69,9 @@ def test_knn_never_hears_the_same_patient_and_ranks_are_averaged_over_tasks():
     results = evaluated(plan_of([data]), {"twins": {"data": twins}, "told": {"data": 1.0 * labels.T}}, ["knn"])
     aurocs = [s.intervals["auroc"][0] for cell, s in results.scores.items() if cell[2:4] == ("twins", "knn")]
     assert max(aurocs) < 0.65  # the other eye, which is the same, would give 1
-    ranks = {row["encoder"]: row["mean_rank"] for row in results.tables["ranks.csv"] if row["protocol"] == "knn"}
+    ranks = {
+        row["encoder"]: row["mean_rank"] for row in result_tables(results)["ranks.csv"] if row["protocol"] == "knn"
+    }
     assert ranks == {"told": 1, "twins": 2}
 
 

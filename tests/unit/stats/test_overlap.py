@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import average_precision_score, f1_score
 
+from retlab.evaluation.mask_scoring import pixel_table, score_masks
 from retlab.evaluation.scoring import Resampling
-from retlab.evaluation.segmentation.results import pixel_table, score_masks
 from retlab.stats.overlap import auprc, best_threshold, confusion, dice, histogram
 
 

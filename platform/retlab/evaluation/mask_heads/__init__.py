@@ -1,1 +1,1 @@
-"""The heads that turn a frozen encoder's tokens into masks, and their training."""
+"""The heads that turn a frozen encoder's tokens into masks, their frame, and their training tiles."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 
 import numpy as np
 import torch
@@ -35,9 +36,8 @@ class WindowedEncoder(nn.Module):
         rows, columns = max(height, cells), max(width, cells)
         image = pad(image, (0, (columns - width) * CELL, 0, (rows - height) * CELL))
         corners = list(itertools.product(self._starts(rows), self._starts(columns)))
-        windows = torch.cat(
-            [image[..., y * CELL :, x * CELL :][..., : cells * CELL, : cells * CELL] for y, x in corners]
-        )
+        side = cells * CELL
+        windows = torch.cat([image[..., y * CELL :, x * CELL :][..., :side, :side] for y, x in corners])
         windows = interpolate(windows, (self.size, self.size), mode="bilinear")
         tokens = patch_tokens(self.network, (windows - self.mean) / self.std, BLOCKS).float()
         if tokens.shape[-1] != cells:
@@ -50,7 +50,8 @@ class WindowedEncoder(nn.Module):
         return (total / torch.tensor(count, device=total.device))[None, :, :height, :width]
 
     def _starts(self, length: int) -> list[int]:
-        count = max(1, -(-(length - 1) // max(1, self.cells - 1)))
+        """Evenly spaced, so that neighbours overlap by a token or more."""
+        count = max(1, math.ceil((length - 1) / max(1, self.cells - 1)))
         return [round(start) for start in np.linspace(0, length - self.cells, count)]
 
 
@@ -68,7 +69,8 @@ def enhanced(image: Tensor) -> Tensor:
         return planes.sum((2, 3), keepdim=True) / lit.sum().clamp(min=1)
 
     colour = lit * ((image + DIM) / (mean(image * lit) + DIM) - 1)
-    return torch.cat([(contrast / (2 * mean(contrast.abs()) + 0.01)).clamp(-8, 8), 2 * colour.clamp(max=3)], 1)
+    contrast = contrast / (2 * mean(contrast.abs()) + 0.01)
+    return torch.cat([contrast.clamp(-8, 8), 2 * colour.clamp(max=3)], 1)
 
 
 class LinearHead(nn.Sequential):
@@ -84,13 +86,12 @@ class LinearHead(nn.Sequential):
     def forward(self, pixels: Tensor, tokens: Tensor) -> Tensor:  # type: ignore[override]
         """The scale lets one rate suit both heads, and tokens of any width."""
         norm, linear, shuffle = self
-        return interpolate(
-            shuffle(linear(norm(tokens) * 4 / tokens.shape[1] ** 0.5)), scale_factor=4.0, mode="bilinear"
-        )
+        scaled = norm(tokens) * 4 / tokens.shape[1] ** 0.5
+        return interpolate(shuffle(linear(scaled)), scale_factor=4.0, mode="bilinear")
 
 
-class Decoder(nn.Module):
-    """A small U-Net on the pixels, which the tokens join at its coarsest level."""
+class UNetHead(nn.Module):
+    """The decoder: a small U-Net on the pixels, which the tokens join at its coarsest level."""
 
     sees_pixels = True
 
@@ -115,15 +116,15 @@ class Decoder(nn.Module):
         levels = []
         for layer in self.down:
             levels.append(pixels := layer(pixels))
-        found = self.joined(levels.pop() + _doubled(self.tokens(tokens)))
+        maps = self.joined(levels.pop() + _doubled(self.tokens(tokens)))
         for narrow, layer in zip(self.narrow, self.up, strict=True):
-            found = layer(levels.pop() + _doubled(narrow(found)))
-        logits: Tensor = 2 * self.logits(found)
+            maps = layer(levels.pop() + _doubled(narrow(maps)))
+        logits: Tensor = 2 * self.logits(maps)
         return logits
 
 
-Head = LinearHead | Decoder
-HEADS: dict[str, type[Head]] = {"linear": LinearHead, "decoder": Decoder}
+MaskHead = LinearHead | UNetHead
+HEADS: dict[str, type[MaskHead]] = {"linear": LinearHead, "decoder": UNetHead}
 
 
 def _layer(before: int, after: int, stride: int = 1) -> nn.Module:

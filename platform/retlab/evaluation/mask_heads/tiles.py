@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retlab.data.annotations import read_annotated
+from retlab.data.corpus import Corpus
+from retlab.data.masks.annotations import read_annotated
 from retlab.evaluation.mask_heads.canvas import CELL, Canvas
 from retlab.evaluation.mask_heads.networks import enhanced
-from retlab.evaluation.photographs import Labelled
 from retlab.evaluation.tokens import StoredTokens
+from retlab.stats.bootstrap import Floats
 
 IN_MEMORY = 48  # photographs, of up to 60 MB each
 ON_A_FINDING = 0.5  # the share of tiles that are placed on a marked pixel, since lesions are rare
@@ -31,43 +32,53 @@ class Tile(NamedTuple):
 
 
 class Tiles:
-    """The tiles of some photographs."""
+    """The training tiles of some photographs. `targets` [photographs, classes] says which classes each has."""
 
-    def __init__(self, train: Labelled, classes: Sequence[str], canvas: Canvas, side: int, augment: bool) -> None:
-        self.train, self.classes, self.canvas, self.augment = train, classes, canvas, augment
+    def __init__(
+        self,
+        corpus: Corpus,
+        tokens: StoredTokens,
+        targets: Floats,
+        classes: Sequence[str],
+        canvas: Canvas,
+        side: int,
+        augment: bool,
+    ) -> None:
+        self.corpus, self.tokens, self.targets, self.classes = corpus, tokens, targets, classes
+        self.canvas, self.augment = canvas, augment
         self.side = min(side, *canvas.padded)
         self._whole = functools.lru_cache(IN_MEMORY)(self._load)
 
     def batch(self, pool_seed: Sequence[int], seeds: Sequence[Sequence[int]]) -> Tile:
         """`pool_seed` chooses the photographs that are held in memory."""
-        pool = np.random.default_rng(pool_seed).permutation(len(self.train.targets))[:IN_MEMORY]
+        pool = np.random.default_rng(pool_seed).permutation(len(self.targets))[:IN_MEMORY]
         tiles = [self._tile(pool, np.random.default_rng(seed)) for seed in seeds]
         return Tile(*map(torch.stack, zip(*tiles, strict=True)))
 
     def _tile(self, pool: np.ndarray, random: np.random.Generator) -> Tile:
         sought = random.integers(len(self.classes))
-        having = pool[self.train.targets[pool, sought] == 1] if random.random() < ON_A_FINDING else pool[:0]
-        index = random.choice(having if len(having) else pool)
+        having = pool[self.targets[pool, sought] == 1]
+        is_on_a_finding = random.random() < ON_A_FINDING and len(having) > 0
+        index = random.choice(having if is_on_a_finding else pool)
         whole, cells = self._whole(index)
-        places = cells[sought] if len(having) and len(cells[sought]) else cells[-1]
+        places = cells[sought] if is_on_a_finding and len(cells[sought]) else cells[-1]
+
         span = self.side // CELL
         corner = random.choice(places) - random.integers(span, size=2)
         top, left = corner.clip(0, np.array(whole.tokens.shape[1:]) - span)
         tokens = whole.tokens[:, top : top + span, left : left + span].float()
         box = np.s_[:, top * CELL : top * CELL + self.side, left * CELL : left * CELL + self.side]
-        known = torch.tensor(~np.isnan(self.train.targets[index]))[:, None, None]
+        known = torch.tensor(~np.isnan(self.targets[index]))[:, None, None]
         tile = Tile(whole.pixels[box].float(), tokens, whole.truth[box] / 255, (whole.counted[box] & known).float())
         return _augmented(tile, random) if self.augment else tile
 
     def _load(self, index: int) -> tuple[Tile, list[np.ndarray]]:
         """The whole canvas, and the cells in which each class lies, and lastly the field."""
-        assert self.train.corpus
-        assert isinstance(self.train.features, StoredTokens)
-        image, field, masks = read_annotated(self.train.corpus, index, self.classes)
+        image, field, masks = read_annotated(self.corpus, index, self.classes)
         placed = self.canvas.place(field)
         shares = placed.onto(np.concatenate([masks, field[None]]))
         cells = [plane.nonzero().numpy() for plane in torch.nn.functional.max_pool2d(shares, CELL)]
-        tokens = torch.from_numpy(self.train.features.read(index)).permute(2, 0, 1)
+        tokens = torch.from_numpy(self.tokens.read(index)).permute(2, 0, 1)
         pixels = enhanced(placed.photograph(image))[0].half()
         return Tile(pixels, tokens, (255 * shares[:-1]).round().byte(), shares[-1:] > 0.5), cells
 

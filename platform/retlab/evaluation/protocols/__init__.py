@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Sequence
+from typing import cast
 
 from retlab.errors import UserError
 from retlab.evaluation.photographs import Labelled, Photographs
@@ -31,22 +32,25 @@ BUILT_IN = {  # in the order of a report, and imported on demand: a probe's work
 def find_protocols(names: Sequence[str]) -> list[type[Protocol]]:
     """With their baselines. The built-in ones come first."""
     asked = [_find(name) for name in names]
-    found = dict.fromkeys([*(one.baseline for one in asked if one.baseline), *asked])
-    if len({one.name for one in found}) < len(found):
+    baselines = [protocol.baseline for protocol in asked if protocol.baseline]
+    protocols = dict.fromkeys([*baselines, *asked])
+    if len({protocol.name for protocol in protocols}) < len(protocols):
         raise UserError("Two of the protocols have the same name. Rename the class of one.")
-    order = list(BUILT_IN)
-    return sorted(found, key=lambda one: order.index(one.name) if one.name in order else len(order))
+    places = {name: place for place, name in enumerate(BUILT_IN)}
+    return sorted(protocols, key=lambda protocol: places.get(protocol.name, len(places)))
 
 
 def _find(name: str) -> type[Protocol]:
-    if name not in BUILT_IN and not is_plugin(name):
+    if name in BUILT_IN:
+        return cast("type[Protocol]", pkgutil.resolve_name(f"{__name__}.{BUILT_IN[name]}"))
+    if not is_plugin(name):
         raise UserError(f"There is no protocol '{name}'. Give {', '.join(BUILT_IN)}, or your own as module:Class.")
-    found = pkgutil.resolve_name(f"{__name__}.{BUILT_IN[name]}") if name in BUILT_IN else load_plugin(name)
-    if not isinstance(found, type) or not issubclass(found, Protocol) or found.fit is Protocol.fit:
+    plugin = load_plugin(name)
+    if not isinstance(plugin, type) or not issubclass(plugin, Protocol) or plugin.fit is Protocol.fit:
         raise UserError(f"{name} must be a subclass of retlab.evaluation.protocols.Protocol that defines `fit`.")
-    if name not in BUILT_IN and (found.saves_model or found.trains_encoder or found.predicts_masks):
+    if plugin.saves_model or plugin.trains_encoder or plugin.predicts_masks:
         raise UserError(f"{name} can't save a model, segment or train the encoder: only the built-in protocols do.")
-    return found
+    return plugin
 
 
 __all__ = [

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from retlab.evaluation.descent import Network, descend
+from retlab.evaluation.descent import FeatureNetwork, descend
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols.base import Predictor, Protocol
 from retlab.evaluation.protocols.few_shot import FewShot
@@ -31,18 +32,18 @@ class Adapter(ZeroShot):
         means = [normalize(torch.tensor(sentences).float()).mean(0) for sentences in self.embedded[ENSEMBLE]]
         self.classes = normalize(torch.stack(means))  # [K, E]
 
-    def network(self, train: Labelled, validation: Labelled) -> Network:
+    def network(self, train: Labelled, validation: Labelled) -> FeatureNetwork:
         raise NotImplementedError
 
     def fit(self, train: Labelled, validation: Labelled) -> Predictor:  # type: ignore[override]
         options, kind, seed = self.settings.adapters, self.task.kind, self.settings.seed
-        return descend(
-            lambda: self.network(train, validation), kind, train, validation, options.steps, options.lr, seed
-        ).predict
+        build = functools.partial(self.network, train, validation)
+        return descend(build, kind, train, validation, options.steps, options.lr, seed).predict
 
     def zero_shot(self, features: Tensor, classes: Tensor | None = None) -> Tensor:
         """[N, E] to logits [N, outputs]."""
-        return self.as_outputs(self.scale * normalize(features) @ (self.classes if classes is None else classes).T)
+        classes = self.classes if classes is None else classes
+        return self.as_outputs(self.scale * normalize(features) @ classes.T)
 
     def as_outputs(self, scores: Tensor) -> Tensor:
         """[N, K] to [N, outputs]. A positive class, or a label, is weighed against the first sentence."""

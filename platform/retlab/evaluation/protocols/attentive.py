@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.tokens import lacks_tokens
-from retlab.evaluation.descent import Network, descend
+from retlab.evaluation.descent import FeatureNetwork, descend
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols.base import Predictor, Protocol
 from retlab.evaluation.protocols.probe import Probe
@@ -39,16 +40,16 @@ class Attentive(Protocol):
         else:
             offset[~((train.targets == 0).any(0) & (train.targets == 1).any(0))] = np.nan
         sample = _tokens(train.take(np.arange(0, count, 1 + count // SAMPLE))).flatten(0, 1)
-        steps = max(LEAST_STEPS, options.epochs * -(-count // AttentionPool.batch_size))
+        steps = max(LEAST_STEPS, options.epochs * math.ceil(count / AttentionPool.batch_size))
 
-        def build() -> Network:
+        def build() -> FeatureNetwork:
             return AttentionPool(sample.mean(0), sample.std(0).clamp(min=1e-6), options.queries, self.outputs)
 
         network = descend(build, kind, train, validation, steps, options.lr, self.settings.seed, options.weight_decay)
         return lambda photographs: scale * network.predict(photographs) + offset
 
 
-class AttentionPool(Network):
+class AttentionPool(FeatureNetwork):
     """Tokens are z-scored. Each query weighs them by a softmax, and the linear layer reads all the weighted means."""
 
     batch_size = 32
@@ -63,7 +64,8 @@ class AttentionPool(Network):
     def forward(self, photographs: Photographs) -> Tensor:
         tokens = _tokens(photographs)  # z-scoring the queries and the means is the same, and far less work
         attention = (tokens @ (self.queries / self.std).T).mT.softmax(2)  # [N, queries, L]
-        logits: Tensor = self.linear(((attention @ tokens - self.mean) / self.std).flatten(1) / len(self.queries))
+        pooled = (attention @ tokens - self.mean) / self.std  # [N, queries, D]
+        logits: Tensor = self.linear(pooled.flatten(1) / len(self.queries))
         return logits
 
 

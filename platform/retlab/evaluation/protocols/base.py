@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from retlab.config.evaluation import EvaluateSettings
 from retlab.data.tasks import Task
 from retlab.evaluation.photographs import Labelled, Photographs
+from retlab.evaluation.scoring import LABELS, Scorer
 from retlab.evaluation.splits import Budget
 from retlab.stats.bootstrap import Floats
 from retlab.stats.metrics import is_one_of_many
 
 if TYPE_CHECKING:
     from retlab.encoders.encoder import Encoder
-    from retlab.evaluation.finetune_trainer import Worker
 
 Predictor = Callable[[Photographs], Floats]  # gives logits [N, outputs], or a regression's values [N, 1]
 
@@ -27,12 +27,12 @@ class Protocol:
     action: ClassVar[str]  # before an encoder's name, in the sentence that compares it with its baseline
     saves_model: ClassVar[bool]  # `fit` returns a `Head`, which is saved for `retlab predict`
     baseline: ClassVar[type[Protocol] | None] = None  # runs too, and each encoder is compared with itself under it
-    trains_encoder: ClassVar[bool] = False  # `fit` runs on training workers, and finds its own in `worker`
+    trains_encoder: ClassVar[bool] = False  # it has no `fit`: training workers run a `Finetuning`
     reads_tokens: ClassVar[bool] = False  # `features` is a `StoredTokens`, with each photograph's patch tokens
     reads_quarters: ClassVar[bool] = False  # `features` is [N, 5, D]: of the whole photograph, then of each quarter
     may_be_skipped: ClassVar[bool] = False  # beside others, where it suits nothing. Otherwise that is refused
-    predicts_masks: ClassVar[bool] = False  # `fit` runs on training workers, and returns a network that segments
-    worker: Worker
+    predicts_masks: ClassVar[bool] = False  # it has no `fit`: training workers run a `MaskTraining`
+    scorer: ClassVar[Scorer] = LABELS
 
     def __init_subclass__(cls) -> None:
         """These four aren't inherited, or a variant of the probe would take its place."""
@@ -48,6 +48,11 @@ class Protocol:
         """One for each class or label. A binary task has one, for the positive class, and so has a regression."""
         return len(self.task.classes) if is_one_of_many(self.task.kind) or self.task.kind == "multilabel" else 1
 
+    @property
+    def is_rival(self) -> bool:
+        """Whether it only competes with its baseline, and leaves no model of its own."""
+        return self.baseline is not None and not self.saves_model
+
     def budgets(self) -> list[Budget]:
         """How many of the training labels `fit` gets. Each budget is a line of the leaderboard."""
         return [Budget()]
@@ -56,7 +61,7 @@ class Protocol:
         """How many subsets are drawn at each budget."""
         return 1
 
-    def views(self) -> int:
+    def augmented_copies(self) -> int:
         """How many augmented copies of each training photograph `fit` gets."""
         return 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor, nn
 
-from retlab.evaluation.descent import Network
+from retlab.evaluation.descent import FeatureNetwork
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols.adapter import Adapter, unit_features
 
@@ -14,11 +14,11 @@ class ClipAdapter(Adapter):
 
     name, title, action = "clip-adapter", "CLIP-Adapter", "CLIP-Adapter on"
 
-    def network(self, train: Labelled, validation: Labelled) -> Network:
+    def network(self, train: Labelled, validation: Labelled) -> FeatureNetwork:
         return _Residual(self)
 
 
-class _Residual(Network):
+class _Residual(FeatureNetwork):
     def __init__(self, adapter: Adapter) -> None:
         super().__init__()
         self.adapter, self.share, width = adapter, adapter.settings.adapters.clip_weight, adapter.classes.shape[1]

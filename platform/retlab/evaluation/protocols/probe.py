@@ -14,11 +14,11 @@ class Probe(Protocol):
 
     name, title, saves_model = "probe", "", True
 
-    def views(self) -> int:
+    def augmented_copies(self) -> int:
         return self.settings.probe.views
 
     def fit(self, train: Labelled, validation: Labelled) -> Head:
-        features = np.concatenate([train.features, *train.views])
-        targets = np.tile(train.targets, (1 + len(train.views), 1))
+        features = np.concatenate([train.features, *train.augmented])
+        targets = np.tile(train.targets, (1 + len(train.augmented), 1))
         held_out = validation.features, validation.targets
         return fit_probe(self.task.kind, self.outputs, (features, targets), held_out, self.settings.probe.c_grid)

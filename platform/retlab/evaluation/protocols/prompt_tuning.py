@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, pad
 from retlab.data.labels.names import shared_length
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.text_towers import TunableText, word_embedding
-from retlab.evaluation.descent import Network, descend
+from retlab.evaluation.descent import FeatureNetwork, descend
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols.adapter import Adapter, unit_features
 from retlab.evaluation.protocols.base import Predictor
@@ -23,7 +23,8 @@ class PromptTuning(Adapter):
     @property
     def template(self) -> str | None:
         """The first that has words before the class."""
-        return next((one for one in self.prompts.variants if "{}" in one and one.partition("{}")[0].strip()), None)
+        templates = [variant for variant in self.prompts.variants if "{}" in variant]
+        return next((template for template in templates if template.partition("{}")[0].strip()), None)
 
     def unsuited_encoder(self, encoder: Encoder) -> str | None:
         is_closed = encoder.text and not isinstance(encoder.text, TunableText)
@@ -45,11 +46,11 @@ class PromptTuning(Adapter):
 
     def fit(self, train: Labelled, validation: Labelled) -> Predictor:  # type: ignore[override]
         options, kind, seed = self.settings.adapters, self.task.kind, self.settings.seed
-        found = descend(lambda: _Context(self), kind, train, validation, options.prompt_steps, options.prompt_lr, seed)
-        return found.predict
+        tuned = descend(lambda: _Context(self), kind, train, validation, options.prompt_steps, options.prompt_lr, seed)
+        return tuned.predict
 
 
-class _Context(Network):
+class _Context(FeatureNetwork):
     """It learns the change from the template's own words, in units of their deviation."""
 
     batch_size = 4096  # the work is in the sentences, not in the photographs
@@ -63,9 +64,8 @@ class _Context(Network):
         tuning = self.tuning
 
         def changed(layer: nn.Module, ids: object, words: Tensor) -> Tensor:
-            return words + pad(
-                self.unit * self.change, (0, 0, tuning.context.start, words.shape[1] - tuning.context.stop)
-            )
+            before, after = tuning.context.start, words.shape[1] - tuning.context.stop
+            return words + pad(self.unit * self.change, (0, 0, before, after))
 
         with word_embedding(tuning.tower).register_forward_hook(changed):
             classes = normalize(torch.cat([tuning.tower(ids) for ids in tuning.ids]))

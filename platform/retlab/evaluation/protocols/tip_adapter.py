@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from retlab.evaluation.descent import Network
-from retlab.evaluation.finetune_loss import answer_weights
+from retlab.evaluation.descent import FeatureNetwork
+from retlab.evaluation.losses import target_weights
 from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.probe import merit
 from retlab.evaluation.protocols.adapter import Adapter, unit_features
@@ -25,7 +25,8 @@ class Cache(nn.Module):
         super().__init__()
         kind = adapter.task.kind
         answers = targets == np.arange(adapter.outputs) if is_one_of_many(kind) else np.nan_to_num(2 * targets - 1)
-        self.keys, self.values = nn.Parameter(keys), torch.tensor(answers * answer_weights(kind, targets, True)).float()
+        self.keys = nn.Parameter(keys)
+        self.values = torch.tensor(answers * target_weights(kind, targets)).float()
 
     def forward(self, features: Tensor, beta: float) -> Tensor:
         """Unit features [N, E] to [N, outputs]."""
@@ -37,11 +38,11 @@ class TipAdapter(Adapter):
 
     name, title, action = "tip-adapter", "Tip-Adapter", "Tip-Adapter on"
 
-    def network(self, train: Labelled, validation: Labelled) -> Network:
+    def network(self, train: Labelled, validation: Labelled) -> FeatureNetwork:
         """With the alpha and beta that do best on validation."""
         cache, options = Cache(self, unit_features(train), train.targets), self.settings.adapters
         grid = (_Tip(self, cache, *pair) for pair in itertools.product(options.tip_alpha, options.tip_beta))
-        return max(grid, key=lambda one: merit(self.task.kind, validation.targets, one.predict(validation)))
+        return max(grid, key=lambda tip: merit(self.task.kind, validation.targets, tip.predict(validation)))
 
     def fit(self, train: Labelled, validation: Labelled) -> Predictor:  # type: ignore[override]
         return self.network(train, validation).predict
@@ -54,7 +55,7 @@ class TrainedTipAdapter(TipAdapter):
     fit = Adapter.fit
 
 
-class _Tip(Network):
+class _Tip(FeatureNetwork):
     def __init__(self, adapter: Adapter, cache: Cache, alpha: float, beta: float) -> None:
         super().__init__()
         self.adapter, self.cache, self.alpha, self.beta = adapter, cache, alpha, beta

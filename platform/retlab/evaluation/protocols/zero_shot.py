@@ -52,7 +52,8 @@ class ZeroShot(Protocol):
         features: Any = photographs.features
         if self.settings.features.projected:
             return photographs
-        return Photographs(encoder.project(features.reshape(-1, features.shape[-1])).reshape(*features.shape[:-1], -1))
+        projected = encoder.project(features.reshape(-1, features.shape[-1]))
+        return Photographs(projected.reshape(*features.shape[:-1], -1))
 
     def fit(self, train: Labelled, validation: Labelled) -> dict[str, Predictor]:
         return {prompt: functools.partial(self._logits, classes) for prompt, classes in self.embedded.items()}

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from retlab.config.evaluation import SegmentSettings
-from retlab.data.annotations import ALWAYS_IN_VIEW, Annotations
-from retlab.data.mask_classes import ANATOMY_WORDS, LESION_WORDS
+from retlab.data.masks.annotations import ALWAYS_IN_VIEW, Annotations
+from retlab.data.masks.classes import ANATOMY_WORDS, LESION_WORDS
 from retlab.errors import UserError
 from retlab.io.records import fingerprint
 

@@ -1,1 +1,0 @@
-"""An evaluation of masks: its plan, its fits and its results."""
