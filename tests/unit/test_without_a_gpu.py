@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from retlab.config.loading import load_recipe
 from retlab.encoders.adapting import adapted
-from retlab.encoders.joined import POOLED, TEXTURED, TRAINED, VIEWS, WIDEST_READOUT, JoinedNetwork
+from retlab.encoders.joined import POOLED, TRAINED, VIEWS, WIDEST_READOUT, JoinedNetwork
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.evaluation.classifier import Classifier
 from retlab.evaluation.mask_heads.networks import HEADS, WindowedEncoder, enhanced
@@ -67,11 +67,11 @@ def test_pretraining_runs_on_a_gpu(loss):
     assert {value.device for value in metrics.values()} == {CUDA}
 
 
-@pytest.mark.parametrize("parts", [POOLED, TEXTURED | TRAINED], ids=["pooled", "textured"])
+@pytest.mark.parametrize("parts", [POOLED, TRAINED], ids=["pooled", "textured"])
 def test_joined_views_and_their_lesion_network_run_on_a_gpu(parts):
-    start, trained = (adapted(tiny_vit(32, patch_size=16), readout=WIDEST_READOUT) for _ in range(2))
-    bases = {view: torch.zeros(len(start.model.read), 32, 4) for view in VIEWS}
-    views = JoinedNetwork(trained.model, trained.preprocessing, parts, LesionNetwork(3, 4), bases, start=start.model)
+    trained = adapted(tiny_vit(32, patch_size=16), readout=WIDEST_READOUT)
+    bases = {view: torch.zeros(len(trained.model.read), 32, 4) for view in VIEWS}
+    views = JoinedNetwork(trained.model, trained.preprocessing, parts, LesionNetwork(3, 4), bases)
     width = sum(views.widths().values())
     views = views.changed(mixing={"centre": torch.zeros(width), "weight": torch.zeros(width, 5)}).eval()
     with on_fake_gpu(views):

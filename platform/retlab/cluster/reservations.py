@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from retlab.cluster.background import POLL_SECONDS, in_background
 from retlab.cluster.connection import Cluster, explained_failures
 from retlab.cluster.resources import WorkerPlan, counted
+from retlab.cluster.stop_signals import POLL_SECONDS, in_background
 from retlab.errors import RetlabError
 from retlab.reports.terminal import say
 

@@ -1,4 +1,4 @@
-"""Holding back Ctrl-C and SIGTERM until training has saved a checkpoint."""
+"""Holding back Ctrl-C and SIGTERM until training has saved a checkpoint, and waiting so that they are heard."""
 
 from __future__ import annotations
 
@@ -6,10 +6,13 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 ECHO_SECONDS = 1.0  # `timeout` and `make` pass on a signal that the job has had already
+POLL_SECONDS = 0.25
 
 
 @dataclass
@@ -53,3 +56,17 @@ def deferred_stop() -> Iterator[StopRequest]:
             signal.signal(number, handler)
     if request.signal_number is not None:
         pass_on(request.signal_number)
+
+
+def in_background(function: Callable[[], object]) -> Future[Any]:
+    """On a daemon thread. The caller waits for it `POLL_SECONDS` at a time, and can answer signals in between."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -2,36 +2,56 @@
 
 from __future__ import annotations
 
+import os
+import sys
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 import torch
 
+from retlab import tracking
 from retlab.cluster.connection import Cluster
+from retlab.cluster.reservations import ask_other_nodes
 from retlab.cluster.resources import LEAST_DATA_TASKS_PER_GPU, plan_training
 from retlab.cluster.shared_storage import require_shared
 from retlab.config.loading import Overrides, default_recipe, load_recipe
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.precision import choose_dtype
-from retlab.errors import UserError
+from retlab.errors import RetlabError, UserError, first_line
 from retlab.io import workspace
-from retlab.io.storage import Location, PathLike
+from retlab.io.records import package_versions
+from retlab.io.storage import PARTIAL_SUFFIX, Location, PathLike
 from retlab.pretraining.length import run_length
 from retlab.pretraining.memory import GIB, fitting_accumulation, weigh
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.sample import check_objectives
 from retlab.pretraining.start import starting_encoder
 from retlab.reports.terminal import say
-from retlab.workflows import checks
-from retlab.workflows.checks import Check, Doubtful
-from retlab.workflows.forecast import roughly, speed_on
-from retlab.workflows.gpu_fit import await_hardware, memory_on_gpu
+from retlab.tracking.sqlite_store import backup_folder
+from retlab.workflows.hardware import await_hardware, memory_on_gpu, roughly, speed_on
 from retlab.workflows.run_sources import open_sources, select_photographs
 
 ASSUMED_PHOTOGRAPHS = 10_000
+
+
+class Doubtful(RetlabError):
+    """A run would work, but perhaps not as its user expects."""
+
+
+@dataclass(frozen=True)
+class Check:
+    """One finding. Unless it is `ok`, its message has the remedy."""
+
+    name: str
+    state: Literal["ok", "warning", "FAILED"]
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.state:<8} {self.name:<12} " + self.message.replace("\n", "\n" + " " * 22)
 
 
 @dataclass
@@ -75,13 +95,13 @@ class _Examination:
 
     def run(self) -> DoctorResult:
         cluster, folders = self.cluster, [self.out, workspace.cache_folder()]
-        self.check("system", checks.check_system)
-        self.check("MLflow", lambda: checks.check_tracking(cluster, self.settings.tracking.experiment))
-        self.check("credentials", lambda: checks.check_credentials(cluster))
-        can_write = self.check("storage", lambda: checks.check_writable(folders))
+        self.check("system", _check_system)
+        self.check("MLflow", lambda: _check_tracking(cluster, self.settings.tracking.experiment))
+        self.check("credentials", lambda: _check_credentials(cluster))
+        can_write = self.check("storage", lambda: _check_writable(folders))
         has_weights = self.check("weights", self.weights)
         if self.check("resources", self.resources) and self.check("driver", self.driver):
-            nodes_agree = self.check("versions", lambda: checks.check_versions(cluster))
+            nodes_agree = self.check("versions", lambda: _check_versions(cluster))
             if can_write and self.check("sharing", lambda: self.sharing(folders)) and self.sources:
                 self.check("data", self.data)
             if has_weights and nodes_agree and can_write and self.check("memory", self.memory):
@@ -90,7 +110,10 @@ class _Examination:
 
     def check(self, name: str, check: Callable[[], str]) -> bool:
         say(f"Checking: {name}.")
-        self.result.checks.append(Check.of(name, check))
+        try:
+            self.result.checks.append(Check(name, "ok", check()))
+        except RetlabError as error:
+            self.result.checks.append(Check(name, "warning" if isinstance(error, Doubtful) else "FAILED", str(error)))
         return self.result.checks[-1].state != "FAILED"
 
     def weights(self) -> str:
@@ -158,3 +181,62 @@ class _Examination:
             f"Training would take about {roughly(self.result.seconds)} for {work}{assumed}.\n"
             f"That leaves out start-up,{lesions} waiting for data, and the exchange between workers."
         )
+
+
+def _check_system() -> str:
+    if sys.platform == "win32":
+        raise UserError("retlab doesn't run on Windows itself. Install it in WSL 2.")
+    versions = package_versions()
+    return ", ".join(f"{name} {versions[name]}" for name in ("python", "ray", "torch"))
+
+
+def _check_writable(folders: list[Location]) -> str:
+    for folder in folders:
+        while folder.is_local and not folder.is_dir():  # a check leaves no folder behind
+            folder = folder.parent
+        marker = folder / f".{uuid.uuid4().hex}{PARTIAL_SUFFIX}"
+        try:
+            marker.write_bytes(b"retlab")
+            marker.read_bytes()
+            marker.remove()
+        except RetlabError as error:
+            cause = first_line(error).replace(str(marker), str(folder))
+            raise UserError(f"{cause}\nGive --out and RETLAB_HOME a folder or bucket that you may write to.") from error
+    return f"Can write to {' and '.join(map(str, folders))}."
+
+
+def _check_tracking(cluster: Cluster, experiment: str) -> str:
+    tracking.Tracker(experiment)
+    if kept := backup_folder():
+        return f"{tracking.shown_uri()}, copied to {kept}."
+    if tracking.is_on_this_machine() and not cluster.is_local():
+        raise Doubtful(
+            f"{tracking.shown_uri()} is lost with this node. Set MLFLOW_TRACKING_URI to a server, or leave it unset "
+            "and set RETLAB_HOME to an s3:// path."
+        )
+    return tracking.shown_uri()
+
+
+def _check_credentials(cluster: Cluster) -> str:
+    """Only the driver needs these two. S3's are tried by the checks of storage."""
+    from huggingface_hub import get_token
+
+    config = Location.of(os.environ.get("XDG_CONFIG_HOME") or "~/.config")
+    has_key = os.environ.get("RETLAB_PSEUDONYM_KEY") or (config / "retlab/pseudonym.key").is_file()
+    token = "A Hugging Face token is set." if get_token() else "No Hugging Face token: only gated weights need one."
+    if not has_key and not cluster.is_local():
+        raise Doubtful(
+            f"{token} There is no pseudonym key, so DICOM patients would get other pseudonyms on each cluster. "
+            "Run `make secrets` before `ray up`, or set RETLAB_PSEUDONYM_KEY."
+        )
+    return token
+
+
+def _check_versions(cluster: Cluster) -> str:
+    ours = package_versions()
+    answers = [] if cluster.is_local() else list(ask_other_nodes(package_versions))
+    for address, theirs in answers:
+        if differ := [name for name in ours if name != "retlab" and theirs.get(name) != ours[name]]:
+            found = ", ".join(f"{name} {theirs.get(name, 'missing')} against {ours[name]} here" for name in differ)
+            raise UserError(f"The node at {address} has {found}. Install requirements.lock on every node.")
+    return f"{len(answers)} other nodes have this one's versions." if answers else "There is one node."

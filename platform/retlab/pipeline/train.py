@@ -14,9 +14,9 @@ from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from retlab.cluster import compat
-from retlab.cluster.background import POLL_SECONDS
 from retlab.cluster.connection import quieten_ray
 from retlab.cluster.resources import WorkerPlan
+from retlab.cluster.stop_signals import POLL_SECONDS
 from retlab.io.storage import Location
 from retlab.pipeline.channel import Channel, Work, do_work
 

@@ -10,13 +10,12 @@ from typing import Any
 import ray
 import torch
 
-from retlab.cluster.background import POLL_SECONDS, in_background
 from retlab.cluster.connection import Cluster
 from retlab.cluster.placement import needs_ray_train
 from retlab.cluster.plugins import with_plugins
 from retlab.cluster.reservations import Shortage, wait_for
 from retlab.cluster.resources import WorkerPlan
-from retlab.cluster.stop_signals import StopRequest, deferred_stop
+from retlab.cluster.stop_signals import POLL_SECONDS, StopRequest, deferred_stop, in_background
 from retlab.errors import RetlabError, first_line
 from retlab.io.storage import Location
 from retlab.pipeline.channel import MEMORY_REMEDY, Channel, Mailbox, Work, do_work

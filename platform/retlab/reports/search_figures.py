@@ -15,10 +15,9 @@ from retlab.config.loss_weights import weighted_term
 from retlab.config.search import Range
 from retlab.reports.figures import LEGEND_BESIDE, Drawing, colour
 from retlab.reports.search_findings import SearchFindings, zero_weight_notes
-from retlab.search.journal import Trial
+from retlab.search.journal import Trial, is_number, shown
 from retlab.search.ranking import PairedScores, RankedCandidate, without_term
 from retlab.search.space import Space
-from retlab.search.values import is_number, shown
 from retlab.stats.bootstrap import Estimate
 
 MANY_TRIALS = 300

@@ -8,9 +8,9 @@ from typing import Any
 
 from retlab.config.loss_weights import terms_in_use, weighted_term
 from retlab.reports.formats import with_interval
+from retlab.search.journal import shown
 from retlab.search.ranking import PairedScores, RankedCandidate
 from retlab.search.space import Space
-from retlab.search.values import shown
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,9 @@ from retlab.reports.formats import with_interval
 from retlab.reports.pages import render
 from retlab.reports.search_figures import SearchFigures
 from retlab.reports.search_findings import SearchFindings
-from retlab.search.journal import Trial
+from retlab.search.journal import Trial, shown
 from retlab.search.ranking import PairedScores, RankedCandidate, importance, without_term
 from retlab.search.space import Space
-from retlab.search.values import shown
 from retlab.stats.bootstrap import Estimate
 
 ROWS_SHOWN = {"grid": 100, "tpe": 10, "notes": 50}

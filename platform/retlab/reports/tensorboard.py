@@ -11,7 +11,7 @@ from typing import Any
 from tensorboardX import FileWriter, summary
 
 from retlab.io.storage import Location
-from retlab.search.values import is_number, shown
+from retlab.search.journal import is_number, shown
 
 FLUSH_SECONDS, UPLOAD_SECONDS = 5, 60
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from retlab.io.storage import Location
-from retlab.search.values import shown
 
 TRIALS_PER_FILE = 50
 State = Literal["running", "finished", "stopped", "failed"]
@@ -67,3 +66,14 @@ class Journal:
         first = trial.number - trial.number % TRIALS_PER_FILE
         together = self.trials[first : first + TRIALS_PER_FILE]
         (self.folder / f"{first:09d}.json").write_json([vars(neighbour) for neighbour in together], indent=None)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def shown(value: Any) -> str:
+    """A searched value, which may be a number, a word, a list or unset."""
+    if value is None:
+        return "unset"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

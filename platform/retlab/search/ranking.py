@@ -13,9 +13,8 @@ import optuna
 from optuna.distributions import IntDistribution
 from optuna.importance import MeanDecreaseImpurityImportanceEvaluator, get_param_importances
 
-from retlab.search.journal import Trial
+from retlab.search.journal import Trial, is_number
 from retlab.search.space import Values
-from retlab.search.values import is_number
 from retlab.stats.bootstrap import Estimate, mean_of_repeats
 
 TRIALS_FOR_IMPORTANCE = 4

@@ -11,9 +11,9 @@ import time
 import webbrowser
 
 from retlab.errors import RetlabError, UserError
-from retlab.tracking.backup import restore_store
 from retlab.tracking.location import shown_uri, sqlite_file, tracking_uri
 from retlab.tracking.overview import save_overview
+from retlab.tracking.sqlite_store import restore_store
 from retlab.tracking.store import Store
 
 

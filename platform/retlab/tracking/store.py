@@ -16,10 +16,9 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from retlab.errors import UserError, first_line
-from retlab.tracking.backup import backup_folder
 from retlab.tracking.location import is_on_this_machine, sqlite_file, tracking_uri
 from retlab.tracking.names import LONGEST_NAME, mlflow_name, mlflow_pairs, mlflow_text
-from retlab.tracking.sqlite_store import ensure_store
+from retlab.tracking.sqlite_store import backup_folder, ensure_store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

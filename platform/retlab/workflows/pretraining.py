@@ -45,8 +45,7 @@ from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.reports.encoder_card import write_encoder_card
 from retlab.reports.terminal import progress_bar, say, warn
 from retlab.workflows.features import Features, features_of
-from retlab.workflows.forecast import forecast
-from retlab.workflows.gpu_fit import Hardware, await_hardware, fitted_to_gpus, memory_on_gpu
+from retlab.workflows.hardware import Hardware, await_hardware, fitted_to_gpus, forecast, memory_on_gpu
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.run_sources import select_photographs
 from retlab.workflows.run_views import RunViews

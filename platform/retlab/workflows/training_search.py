@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 
 from retlab.cluster.connection import Cluster
@@ -16,10 +19,15 @@ from retlab.cluster.resources import Capacity, WorkerPlan, plan_trials
 from retlab.config.settings import PretrainSettings
 from retlab.data.dataset import Dataset
 from retlab.data.selection import Selection, select_for_pretraining, select_without, selection_of_run
+from retlab.data.tasks import Kind
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import encoders_in_files, load_encoder
 from retlab.errors import RetlabError, StorageError, UserError, first_line
 from retlab.evaluation.cautions import exposure_warnings
+from retlab.evaluation.fitting import prediction_table, probe_fit
+from retlab.evaluation.plan import Plan
+from retlab.evaluation.scoring import FitPredictions, estimate_metrics, predictions_by_fit
+from retlab.evaluation.splits import Budget
 from retlab.io.storage import Location
 from retlab.pipeline.trials import Trainable, send_report, training_trials
 from retlab.pretraining.objectives.catalogue import load_teachers
@@ -31,14 +39,17 @@ from retlab.reports.terminal import progress_bar, say, warn
 from retlab.search.journal import Report, Trial
 from retlab.search.ranking import PairedScores, RankedCandidate
 from retlab.search.space import Space
-from retlab.stats.bootstrap import Estimate
+from retlab.stats.bootstrap import Estimate, mean_of
+from retlab.stats.metrics import Metrics, Weights, ranking
 from retlab.workflows.datasets import run_inputs
+from retlab.workflows.evaluation_grid import by_dataset, resampling_of
 from retlab.workflows.features import Features, features_of
 from retlab.workflows.jobs import run_job
 from retlab.workflows.pretraining import PretrainingSession
 from retlab.workflows.run_sources import encoder_names
-from retlab.workflows.search_scores import macro_auroc, validation_predictions
 from retlab.workflows.validation import MACRO_AUROC, Validation
+
+DRAWS = 2000
 
 
 @dataclass(frozen=True)
@@ -136,8 +147,8 @@ class TrainingSearch:
         """A trial's last probe left its features in the cache, so only the probes are fitted again."""
         file, plan = self._predictions(name), self.validation.plan
         if not file.is_file():
-            file.write_table(validation_predictions(plan, self._features(load())))
-        return macro_auroc(plan, file.read_table())
+            file.write_table(_validation_predictions(plan, self._features(load())))
+        return _macro_auroc(plan, file.read_table())
 
     def _predictions(self, name: str) -> Location:
         return self.folder / f"predictions/{name}.parquet"
@@ -230,3 +241,35 @@ class _Relay:
 
     def log_file(self, path: str, content: bytes) -> None:
         """Nothing is sent."""
+
+
+def _validation_predictions(plan: Plan, features: Features) -> pa.Table:
+    """A row for each task and scored photograph. `features` are those of the plan's needed photographs."""
+    spread, tables = by_dataset(plan, features), []
+    for cohort in plan.cohorts:
+        folds = range(len(cohort.splits.folds))
+        table = prediction_table(
+            cohort, [probe_fit(cohort, spread, Budget(), fold, 0, plan.settings) for fold in folds]
+        )
+        table = table.append_column("task", pa.repeat(cohort.task.name, len(table)))
+        tables.append(table.append_column("unit", [plan.datasets[cohort.dataset].units[table["row"].to_numpy()]]))
+    return pa.concat_tables(tables)
+
+
+def _macro_auroc(plan: Plan, predictions: pa.Table) -> Estimate:
+    """The mean over the tasks that have an AUROC. One plan always gives the same draws of patients."""
+    cohorts, aurocs = [], []
+    for cohort in (cohort for cohort in plan.cohorts if cohort.task.kind != "regression"):
+        own = predictions.filter((pc.field("dataset") == cohort.dataset) & (pc.field("task") == cohort.task.name))
+        patients = resampling_of(plan, cohort.dataset)
+        found = estimate_metrics(
+            cohort.task.kind, predictions_by_fit(own), patients.units, DRAWS, patients.seed, _auroc
+        )
+        if not math.isnan(found["auroc"].value):
+            cohorts.append(cohort)
+            aurocs.append(found["auroc"])
+    return mean_of(aurocs, plan.weights(cohorts))
+
+
+def _auroc(kind: Kind, fit: FitPredictions, weights: Weights) -> Metrics:
+    return {"auroc": ranking(kind, fit.truth, fit.logits, weights)["auroc"]}

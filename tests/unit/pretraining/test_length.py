@@ -1,7 +1,7 @@
 from retlab.config.loading import load_recipe
 from retlab.pretraining.length import IMAGES_PER_CORE, MOST_EPOCHS, run_length
 from retlab.pretraining.timing import Speed
-from retlab.workflows.forecast import roughly
+from retlab.workflows.hardware import roughly
 from support.models import build_trainer, random_batch
 
 

@@ -1,22 +1,28 @@
-"""Waiting for a run's GPUs, and splitting its batch into passes that fit them."""
+"""A run's hardware: waiting for it, splitting the batch into passes that fit it, and saying how long it will take."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from retlab.cluster.connection import Cluster
 from retlab.cluster.devices import describe_gpu
+from retlab.cluster.on_device import on_one_device
 from retlab.cluster.reservations import ask_each_worker, wait_for
 from retlab.cluster.resources import WorkerPlan
 from retlab.config.settings import PretrainSettings
+from retlab.data.corpus import Corpus
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.io.records import Record
 from retlab.pretraining.memory import MemoryUse, fitting_accumulation, weigh
+from retlab.pretraining.schedules import Schedule
+from retlab.pretraining.timing import Speed, measure_speed
 from retlab.reports.terminal import say, warn
+
+LEAST_IMAGES_WORTH_TIMING = 2000  # a shorter run is over about as soon as its timing
 
 
 @dataclass(frozen=True)
@@ -59,3 +65,48 @@ def fitted_to_gpus(
         warn(f"This run began with {before} passes, so from here on each photograph has fewer negatives.")
         record.details["accumulation"] = passes
     return settings.model_copy(update={"train": train.model_copy(update={"accumulation": passes})})
+
+
+def forecast(
+    cluster: Cluster,
+    schedule: Schedule,
+    plan: WorkerPlan,
+    start: Encoder,
+    teachers: Mapping[str, Encoder],
+    corpus: Corpus,
+) -> str:
+    settings, steps = schedule.settings, schedule.steps
+    epochs = round(steps * settings.train.batch_size / len(corpus), 1)
+    length = (
+        f"The run has {steps:,} steps of {settings.train.batch_size} photographs: "
+        f"{epochs:g} passes over the {len(corpus):,}."
+    )
+    if steps * settings.train.batch_size < LEAST_IMAGES_WORTH_TIMING:
+        return length
+    per_pass = settings.train.batch_size // settings.train.accumulation // plan.workers
+    speed = speed_on(cluster, plan, settings, per_pass, start, teachers, corpus)
+    seconds = speed.seconds(settings, steps, len(corpus), plan.workers)
+    return f"{length} On {plan}, expect about {roughly(seconds)}."
+
+
+def speed_on(
+    cluster: Cluster,
+    plan: WorkerPlan,
+    settings: PretrainSettings,
+    per_pass: int,
+    start: Encoder,
+    teachers: Mapping[str, Encoder],
+    corpus: Corpus | None,
+) -> Speed:
+    """Measured on one device like those of the plan's workers."""
+
+    def work(device: torch.device) -> Iterator[Speed]:
+        yield measure_speed(settings, device, per_pass, start, teachers, corpus)
+
+    (speed,) = on_one_device(cluster, work, settings.train.device, "Timing a few steps", plan.cpus_per_worker)
+    return speed
+
+
+def roughly(seconds: float) -> str:
+    minutes = max(1, round(seconds / 60))
+    return f"{minutes} minute{'s' * (minutes > 1)}" if minutes < 120 else f"{minutes / 60:,.1f} hours"
