@@ -21,7 +21,7 @@ from retlab.data.masks.annotations import Annotations, read_annotated
 from retlab.data.synthetic import synthetic_eye
 from retlab.evaluation import mask_training
 from retlab.evaluation.mask_heads.canvas import Canvas
-from retlab.evaluation.missing_masks import settle_missing_masks
+from retlab.evaluation.mask_plan import settle_missing_masks
 from retlab.io.storage import Location
 from retlab.models.loading import load_model
 from retlab.training.state import TrainingState

@@ -7,17 +7,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from retlab.config.evaluation import EvaluateSettings
+from retlab.config.evaluation import EvaluateSettings, SegmentSettings
 from retlab.data.dataset import Dataset
-from retlab.data.masks.annotations import Annotations
-from retlab.data.masks.classes import DISC, LESIONS, SECOND_OBSERVER, VESSELS
+from retlab.data.masks.annotations import ALWAYS_IN_VIEW, Annotations
+from retlab.data.masks.classes import ANATOMY_WORDS, DISC, LESION_WORDS, LESIONS, SECOND_OBSERVER, VESSELS
 from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of
 from retlab.evaluation.cohorts import Cohort
-from retlab.evaluation.missing_masks import settle_missing_masks
 from retlab.evaluation.plan import MACRO_AVERAGE, Plan, split_warnings
 from retlab.evaluation.splits import CannotSplit
+from retlab.io.records import fingerprint
 
+MISSING_MASKS = "--set segment.missing_masks"
 ALL_CLASSES = "masks"  # the task of a head, which learns all of a dataset's classes at once
 
 
@@ -121,3 +122,40 @@ def _set_aside(classes: set[str]) -> set[str]:
     if VESSELS in classes:
         unwanted.add(SECOND_OBSERVER)
     return classes & unwanted
+
+
+def settle_missing_masks(
+    annotations: Annotations, classes: Sequence[str], dataset: str, layout: str, settings: SegmentSettings
+) -> tuple[Annotations, list[str]]:
+    """The annotations with a 0 where a missing mask means "none", and a sentence for each class that lacks some."""
+    present, identity, notes = dict(annotations.present), annotations.fingerprint, []
+    for name in classes:
+        missing = annotations.without_mask(name)
+        if not missing.any():
+            continue
+        fact = f"{dataset}: {missing.sum()} of {annotations.has_mask.sum()} outlined photographs have no mask of {name}"
+        meaning = _meaning_of_no_file(name, (present[name] == 0).any(), layout, settings.missing_masks)
+        if meaning == "empty":
+            present[name] = np.where(missing, 0, present[name])
+            notes.append(f"{fact}, and count as having none. If nobody looked, add {MISSING_MASKS}=unknown.")
+        elif meaning == "unknown":
+            notes.append(f"{fact}. They are neither trained on nor scored for it.")
+            identity = identity if name in ALWAYS_IN_VIEW else fingerprint([identity, name])
+        else:
+            raise UserError(
+                f"{fact}. If they show none, add {MISSING_MASKS}=empty. "
+                f"If they weren't outlined, add {MISSING_MASKS}=unknown."
+            )
+    return replace(annotations, present=present, fingerprint=identity), notes
+
+
+def _meaning_of_no_file(name: str, has_empty_masks: bool, layout: str, asked: str) -> str | None:
+    """Every eye has its anatomy. A lesion that is absent has no file, unless the set saves empty masks for that."""
+    is_lesion = bool(LESION_WORDS.search(name))
+    if ANATOMY_WORDS.search(name) and not is_lesion:
+        return "unknown"
+    if asked != "auto":
+        return asked
+    if has_empty_masks and layout != "idrid-lesions":
+        return "unknown"
+    return "empty" if is_lesion else None

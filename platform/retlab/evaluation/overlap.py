@@ -14,7 +14,6 @@ from retlab.data.read_plan import Indices
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.cohorts import Cohort, CohortPlan
-from retlab.evaluation.splits import Splits
 from retlab.io.migrations import keeps_its_photographs
 from retlab.io.records import Record, fingerprint
 
@@ -60,25 +59,10 @@ class Overlap:
             yield SAME_IDS
 
 
-def provenances_of(encoders: Sequence[Encoder]) -> dict[str, Provenance]:
-    """What each encoder was trained on, under the words that name it in a message."""
-    found: dict[str, Provenance] = {}
-    for encoder in encoders:
-        who = f"the encoder '{encoder.name}'"
-        found[who] = found.get(who, Provenance()) | encoder.provenance
-    return found
-
-
 def scored_identity(plan: CohortPlan) -> dict[str, str]:
     """For a job's inputs, since equal weights with another provenance are scored on other photographs."""
     scored = {name: plan.rows(name, tested_only=True).tolist() for name in plan.datasets}
     return {name: f"{len(rows)} photographs ({fingerprint(rows)[:8]})" for name, rows in scored.items()}
-
-
-def tested_only_on(splits: Splits, rows: Indices) -> Splits:
-    """The same folds, each tested on its share of these rows. The others may still be trained on."""
-    folds = [replace(fold, test=fold.test[np.isin(fold.test, rows)]) for fold in splits.folds]
-    return replace(splits, folds=[fold for fold in folds if len(fold.test)])
 
 
 def leave_out_seen(plan: CohortPlan, encoders: Sequence[Encoder], earlier: Record | None) -> None:
@@ -86,8 +70,11 @@ def leave_out_seen(plan: CohortPlan, encoders: Sequence[Encoder], earlier: Recor
 
     All the encoders lose the same photographs, so that they are still compared on one set.
     """
-    overlap, pretrained = Overlap(plan.settings, earlier), provenances_of(encoders)
-    unseen = {}
+    pretrained: dict[str, Provenance] = {}
+    for encoder in encoders:
+        who = f"the encoder '{encoder.name}'"
+        pretrained[who] = pretrained.get(who, Provenance()) | encoder.provenance
+    overlap, unseen = Overlap(plan.settings, earlier), {}
     for name, dataset in plan.datasets.items():
         sources = dict.fromkeys(cohort.dataset for cohort in plan.cohorts if name in cohort.external)
         fitted = {f"the classifier of {source}": _fitted_on(plan, source) for source in sources}
@@ -102,7 +89,9 @@ def _fitted_on(plan: CohortPlan, dataset: str) -> Provenance:
 
 
 def _tested_on(cohort: Cohort, unseen: Mapping[str, Indices]) -> Cohort:
-    splits = tested_only_on(cohort.splits, unseen[cohort.dataset])
+    """The same folds, each tested on its share of the `unseen` rows. The others may still be trained on."""
+    folds = [replace(fold, test=fold.test[np.isin(fold.test, unseen[cohort.dataset])]) for fold in cohort.splits.folds]
+    splits = replace(cohort.splits, folds=[fold for fold in folds if len(fold.test)])
     if not splits.folds:
         raise UserError(
             f"An encoder was trained on all the patients of {cohort.dataset} who could test {cohort.task.name}. "

@@ -14,9 +14,7 @@ from retlab.data.labels.layouts import LAYOUTS
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of
-from retlab.evaluation.cohorts import Cohort as Cohort
-from retlab.evaluation.cohorts import CohortPlan, by_name, union
-from retlab.evaluation.cohorts import distinct_names as distinct_names
+from retlab.evaluation.cohorts import Cohort, CohortPlan, by_name, union
 from retlab.evaluation.matching import matched_targets
 from retlab.evaluation.splits import CannotSplit
 from retlab.evaluation.subgroups import require_columns

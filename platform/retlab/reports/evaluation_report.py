@@ -16,11 +16,10 @@ from retlab.evaluation.plan import Cell
 from retlab.evaluation.result_tables import Tables, cell_of
 from retlab.evaluation.results import Results, Row
 from retlab.evaluation.scoring import SUBGROUP_DRAWS, Interval, interval_of, predictions_by_fit, times_scored
-from retlab.reports.evaluation_figures import MIN_PER_BIN, Figures
+from retlab.reports.evaluation_figures import MIN_PER_BIN, Figures, abstention_figure, shift_figure
 from retlab.reports.evaluation_summary import Table, beside_the_answer, leaderboard_table, subject
 from retlab.reports.formats import number, with_interval
 from retlab.reports.pages import render
-from retlab.reports.robustness_figures import abstention_figure, shift_figure
 from retlab.stats.bootstrap import LEAST_CASES
 from retlab.stats.significance import ALPHA, smallest_wilcoxon_p
 

@@ -29,9 +29,8 @@ from retlab.evaluation.result_tables import Tables, all_folds, all_predictions, 
 from retlab.evaluation.results import Results
 from retlab.io.storage import Location
 from retlab.models.folders import fold_folder
-from retlab.reports.evaluation_cards import card_notes, card_table
 from retlab.reports.evaluation_report import evaluation_report
-from retlab.reports.evaluation_summary import summarise
+from retlab.reports.evaluation_summary import card_notes, card_table, summarise
 from retlab.reports.model_card import write_card
 from retlab.reports.segmentation_report import segmentation_report
 from retlab.reports.spreadsheet import write_csv

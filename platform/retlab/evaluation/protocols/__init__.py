@@ -11,19 +11,19 @@ from retlab.evaluation.photographs import Labelled, Photographs
 from retlab.evaluation.protocols.base import Predictor, Protocol
 from retlab.plugins import is_plugin, load_plugin
 
-PROBE, FEW_SHOT, ZERO_SHOT, FINETUNE = "probe", "few-shot", "zero-shot", "finetune"
+PROBE = "probe"
 BUILT_IN = {  # in the order of a report, and imported on demand: a probe's workers need no torch
     PROBE: "probe:Probe",
-    FEW_SHOT: "few_shot:FewShot",
+    "few-shot": "few_shot:FewShot",
     "knn": "knn:Knn",
     "attentive": "attentive:Attentive",
-    ZERO_SHOT: "zero_shot:ZeroShot",
+    "zero-shot": "zero_shot:ZeroShot",
     "clip-adapter": "clip_adapter:ClipAdapter",
     "tip-adapter": "tip_adapter:TipAdapter",
     "tip-adapter-f": "tip_adapter:TrainedTipAdapter",
     "fundus-adapter": "fundus_adapter:FundusAdapter",
     "prompt-tuning": "prompt_tuning:PromptTuning",
-    FINETUNE: "finetune:Finetune",
+    "finetune": "finetune:Finetune",
     "segment": "segment:Segment",
     "segment-linear": "segment:LinearSegment",
 }
@@ -53,14 +53,4 @@ def _find(name: str) -> type[Protocol]:
     return plugin
 
 
-__all__ = [
-    "FEW_SHOT",
-    "FINETUNE",
-    "PROBE",
-    "ZERO_SHOT",
-    "Labelled",
-    "Photographs",
-    "Predictor",
-    "Protocol",
-    "find_protocols",
-]
+__all__ = ["PROBE", "Labelled", "Photographs", "Predictor", "Protocol", "find_protocols"]
