@@ -10,6 +10,7 @@ map, show what is reached without looking at the photograph.
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import pandas as pd
 from PIL import Image
 from sklearn.metrics import roc_auc_score
 
+from retlab.data.field_of_view import field_box, find_field
 from retlab.io.storage import Location
 from retlab.models.heatmaps import heat_maps
 from retlab.models.loading import load_classifier
@@ -38,7 +40,11 @@ def lesion_mask(folder: Path, photograph: Path, kinds: tuple[str, ...]) -> Image
 
 def as_seen(model: Model, mask: Image.Image, photograph: Image.Image) -> np.ndarray:
     """The mask, cut and resized as the encoder's input is from its photograph."""
-    return model.encoder.preprocessing.pixels(mask)
+    fit = model.encoder.preprocessing
+    if fit.fit == "field":
+        box = np.array(field_box(photograph, find_field(photograph))) * mask.width / photograph.width
+        mask, fit = mask.crop(tuple(box.round())), replace(fit, fit="pad")
+    return fit.pixels(mask)
 
 
 def in_cells(pixels: np.ndarray) -> np.ndarray:

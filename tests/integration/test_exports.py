@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 import retlab
 from retlab.config.loading import load_recipe
 from retlab.data.field_of_view import field_mask
+from retlab.data.photographs import as_rgb_image
 from retlab.data.synthetic import synthetic_eye
 from retlab.io.storage import Location
 from retlab.models.input_script import input_script
@@ -111,6 +112,15 @@ def test_a_model_of_cropped_photographs_has_a_script_that_crops_and_no_timm_expo
     with pytest.raises(retlab.UserError, match=r"can't crop.*onnx"):
         retlab.export(cropping, "timm", tmp_path / "timm")
     assert not (tmp_path / "timm").exists()
+
+
+def test_the_script_cuts_to_the_field_where_the_encoder_does(files, tmp_path):
+    encoder = replace(tiny_vit(), preprocessing=retlab.Preprocessing(48, "field"))
+    (tmp_path / "preprocess.py").write_text(input_script(encoder.preprocessing, None))
+    pixels = np.stack([encoder.preprocessing.pixels(as_rgb_image(file)) for file in files])
+    np.testing.assert_allclose(inputs_by_script(tmp_path, files), encoder.normalise(torch.tensor(pixels)), atol=1e-5)
+    with pytest.raises(retlab.UserError, match=r"can't crop.*onnx"):
+        retlab.export(encoder, "timm", tmp_path / "timm")
 
 
 def test_a_segmenters_script_gives_the_canvas_that_predict_reads(files, tmp_path):

@@ -138,6 +138,8 @@ def test_what_isnt_a_model_says_how_to_get_one(result, photographs, tmp_path):
     for given, message in advice.items():
         with pytest.raises(retlab.UserError, match=message):
             retlab.predict(given, photographs, tmp_path / "out.csv")
+    with pytest.raises(retlab.UserError, match=advice[result]):
+        retlab.export(result, "onnx", tmp_path / "onnx")
 
 
 def test_several_models_are_refused(result, photographs, tmp_path):

@@ -17,7 +17,6 @@ from retlab.encoders.names import split_options
 from retlab.encoders.weights import read_tensors
 from retlab.errors import UserError
 from retlab.io import workspace
-from retlab.io.records import read_record
 from retlab.io.storage import Location, PathLike
 from retlab.models.export_notes import WITH_ONNX, WITH_TIMM, export_notes
 from retlab.models.folders import is_model, model_folder, models_in
@@ -97,12 +96,10 @@ def _open(
     card_folder = None
     if not isinstance(source, Encoder):
         given = workspace.source(source)
-        if is_model(given) or is_model(given / "model"):
+        if is_model(given) or is_model(given / "model") or models_in(given):
             folder = model_folder(given)
             model = load_model(folder, moved_encoder)
             return model.encoder.inheriting(provenance_of_model(folder)), model, folder
-        if (record := read_record(given)) and record.kind == "evaluation":
-            raise UserError(f"{given} is an evaluation. Give one of its models: {models_in(given)}")
         folder = workspace.source(split_options(source)[0])
         card_folder = folder / "encoder" if (folder / "encoder").is_dir() else folder
         source = load_encoder(source)

@@ -89,13 +89,3 @@ class Model:
 
 def head_from_arrays(arrays: dict[str, Any]) -> Head:
     return Head(arrays["mean"], arrays["std"], arrays["weight"], arrays["bias"], c=math.nan)
-
-
-def __getattr__(name: str) -> Any:  # FORMER
-    import importlib
-
-    name = {"load_model": "load_classifier"}.get(name, name)
-    for module in () if name.startswith("__") else ("loading", "folders", "former"):
-        if hasattr(found := importlib.import_module(f"retlab.models.{module}"), name):
-            return getattr(found, name)
-    raise AttributeError(name)

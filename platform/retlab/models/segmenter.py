@@ -66,11 +66,3 @@ class SegmentationNetwork(nn.Module):
     def forward(self, canvas: Tensor) -> Tensor:
         logits: Tensor = self.head(enhanced(canvas), self.encoder(canvas))
         return logits
-
-
-def __getattr__(name: str) -> Any:  # FORMER
-    if name not in ("load_segmenter", "write_segmenter"):
-        raise AttributeError(name)
-    from retlab.models import former, loading
-
-    return loading.load_model if name == "load_segmenter" else former.write_segmenter

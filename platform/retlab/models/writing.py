@@ -49,11 +49,3 @@ def _store(encoder: Any, folder: Location, first_copy: Location) -> None:
         return
     for entry in first_copy.files():
         (first_copy / entry.path).copy_to(folder / entry.path)  # a hard link, on one disk
-
-
-def __getattr__(name: str) -> Any:  # FORMER
-    from retlab.models import former
-
-    if name.startswith("__"):
-        raise AttributeError(name)
-    return getattr(former, name)

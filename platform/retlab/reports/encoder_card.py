@@ -65,7 +65,7 @@ class Credit:
 
 def write_encoder_card(folder: Location, settings: PretrainSettings, summary: Mapping[str, Any]) -> None:
     """`folder` is the run's `encoder`, and `summary` what its `summary.json` will hold."""
-    start = credit_of(settings.model.encoder) if settings.model.pretrained else Credit("random weights", "none")
+    start = _credit_of(settings.model.encoder) if settings.model.pretrained else Credit("random weights", "none")
     images = "synthetic images" if summary["synthetic"] else "fundus photographs"
     has_views = bool(summary.get("joined_views"))
     lines = [
@@ -94,7 +94,7 @@ def write_encoder_card(folder: Location, settings: PretrainSettings, summary: Ma
 
 def export_card(source: Location | None, encoder_name: str, use: str) -> str:
     """The card in the folder that is exported, with other instructions. Without one, it credits the encoder."""
-    credit = credit_of(encoder_name)
+    credit = _credit_of(encoder_name)
     if source and (source / CARD).is_file():
         card = re.split(rf"(?m)^(?:{USE}$|To use it: )", (source / CARD).read_bytes().decode())[0]
     else:
@@ -103,7 +103,7 @@ def export_card(source: Location | None, encoder_name: str, use: str) -> str:
     return f"{front_matter}{card}{USE}\n\n{use}"
 
 
-def credit_of(encoder: str) -> Credit:
+def _credit_of(encoder: str) -> Credit:
     """`encoder` is any way of naming one."""
     name, _, path = str(split_options(encoder)[0]).partition("@")
     if entry := CATALOGUE.get(name):
@@ -142,7 +142,7 @@ def _vit_training(settings: PretrainSettings, summary: Mapping[str, Any]) -> lis
     terms = [f"{TERM_TITLES.get(name, name)} {term.weight:g}" for name, term in loss.terms().items() if term.weight]
     teachers = [teacher.encoder for teacher in loss.teachers.values() if teacher.weight]
     teachers += [loss.aux_encoder] * bool(loss.aux_weight)
-    credits = [credit_of(name) for name in dict.fromkeys(teachers) if split_options(name)[0] != "start"]
+    credits = [_credit_of(name) for name in dict.fromkeys(teachers) if split_options(name)[0] != "start"]
     return [
         f"- {summary['steps']} steps of {train.batch_size} images at {settings.model.image_size} pixels, with "
         f"{settings.model.mask_ratio:.0%} of the patches masked.",

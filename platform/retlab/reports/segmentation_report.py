@@ -16,7 +16,7 @@ from retlab.evaluation.results import Results
 from retlab.reports.evaluation_summary import Table, subject
 from retlab.reports.figures import LEGEND_BESIDE, Drawing, colour
 from retlab.reports.formats import with_interval
-from retlab.reports.mask_overlays import class_colours, outlined, picture, with_errors
+from retlab.reports.overlays import class_colours, outlined, picture, with_errors
 from retlab.reports.pages import render
 from retlab.stats.bootstrap import LEAST_CASES
 from retlab.stats.overlap import dice, precision_and_recall

@@ -22,8 +22,7 @@ from retlab.models.model import Model
 from retlab.models.photographs import InputPhotograph
 from retlab.models.predictions import Prediction, columns_of, predict_batch
 from retlab.models.segmenter import Segmenter
-from retlab.reports.mask_overlays import as_jpeg, outlined
-from retlab.reports.overlays import heat_overlay
+from retlab.reports.overlays import as_jpeg, heat_overlay, outlined
 from retlab.stats.bootstrap import Floats
 
 MEASURES = ("area", "share", "count", "mask")  # a segmenter's columns for each class
