@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,15 +27,12 @@ class Corpus:
 
     @classmethod
     def of(cls, datasets: Sequence[Dataset]) -> Corpus:
-        def column(name: str) -> NDArray[np.generic]:
-            return np.concatenate([dataset.manifest[name].to_numpy() for dataset in datasets])
-
         return cls(
             folders=tuple(dataset.folder for dataset in datasets),
             source=np.repeat(np.arange(len(datasets)), [len(dataset.manifest) for dataset in datasets]),
-            shard=column("shard").astype(np.int64),
-            row=column("row").astype(np.int64),
-            fingerprint=column("fingerprint").astype(np.bytes_),
+            shard=manifest_column(datasets, "shard").astype(np.int64),
+            row=manifest_column(datasets, "row").astype(np.int64),
+            fingerprint=manifest_column(datasets, "fingerprint").astype(np.bytes_),
         )
 
     def __len__(self) -> int:
@@ -57,5 +55,12 @@ class Corpus:
         place = (self.source * (self.shard.max() + 1) + self.shard) * MAX_ROWS_PER_SHARD + self.row
         return np.unique(place // ROWS_PER_GROUP, return_inverse=True)[1]
 
-    def read(self, indices: Indices) -> list[bytes]:
-        return read_rows([(shard_file(self.folders[self.source[i]], self.shard[i]), int(self.row[i])) for i in indices])
+    def read(self, indices: Indices | Sequence[int], column: str = "image") -> list[Any]:
+        """These photographs' stored JPEGs, or their cells in another column of the shards."""
+        places = [(shard_file(self.folders[self.source[i]], self.shard[i]), int(self.row[i])) for i in indices]
+        return read_rows(places, column)
+
+
+def manifest_column(datasets: Sequence[Dataset], name: str) -> NDArray[Any]:
+    """For the datasets' photographs in turn."""
+    return np.concatenate([dataset.manifest[name].to_numpy() for dataset in datasets])

@@ -22,8 +22,15 @@ from retlab.data.labels.value_map import ValueMap
 from retlab.data.masks.classes import name_classes
 from retlab.data.masks.pairing import STRAY_MASK, pair_masks, stray_masks
 from retlab.data.masks.reading import NO_MASK_OPTIONS, MaskOptions
-from retlab.data.packed import is_archive, packed_photographs
-from retlab.data.photographs import file_fingerprint, find_photographs, is_hidden, may_be_dicom, read_photograph
+from retlab.data.photographs import (
+    file_fingerprint,
+    find_photographs,
+    is_archive,
+    is_hidden,
+    may_be_dicom,
+    packed_photographs,
+    read_photograph,
+)
 from retlab.data.problems import Problem
 from retlab.errors import UserError
 from retlab.io.records import RECORD, fingerprint

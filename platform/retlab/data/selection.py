@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from retlab.data.corpus import Corpus
+from retlab.data.corpus import Corpus, manifest_column
 from retlab.data.dataset import Dataset
 from retlab.data.people import codes_of_copies, copies_across, people_across
 from retlab.data.provenance import TRAINED_ON, Provenance, describe_photographs
@@ -75,7 +75,7 @@ def select_without(
 
     everything = Corpus.of(datasets)
     is_held_out = np.isin(people[: len(everything)], held_people)
-    is_blank = _column(datasets, "blank") & ~is_held_out
+    is_blank = manifest_column(datasets, "blank") & ~is_held_out
     usable = np.flatnonzero(~is_held_out & ~is_blank)
     chosen = _largest_of_each(datasets, usable, copies)
     left_out = {
@@ -104,10 +104,6 @@ def selection_of_run(run: Location, datasets: Sequence[Dataset]) -> Selection | 
 
 
 def _largest_of_each(datasets: Sequence[Dataset], rows: Indices, copies: Indices) -> Indices:
-    pixels = _column(datasets, "width").astype(np.int64) * _column(datasets, "height")
+    pixels = manifest_column(datasets, "width").astype(np.int64) * manifest_column(datasets, "height")
     largest_first = rows[np.argsort(-pixels[rows], kind="stable")]
     return np.sort(largest_first[np.unique(copies[largest_first], return_index=True)[1]])
-
-
-def _column(datasets: Sequence[Dataset], name: str) -> np.ndarray:
-    return np.concatenate([dataset.manifest[name].to_numpy() for dataset in datasets])

@@ -16,7 +16,7 @@ from retlab.data.field_of_view import field_mask
 from retlab.data.masks.classes import DISC, FIELD, KNOWN, SECOND_OBSERVER, UNNAMED, VALUE, VESSELS
 from retlab.data.photographs import decode_stored
 from retlab.data.read_plan import Indices
-from retlab.data.shards import ROWS_PER_GROUP, read_rows, shard_file
+from retlab.data.shards import ROWS_PER_GROUP
 from retlab.io.records import fingerprint
 
 ALWAYS_IN_VIEW = (VESSELS, SECOND_OBSERVER, DISC)  # an empty mask of these only holds a place
@@ -39,7 +39,7 @@ class Annotations:
         keys: dict[int, list[str]] = {}
         digests = []
         for some in np.split(rows, range(ROWS_PER_GROUP, len(rows), ROWS_PER_GROUP)):
-            for row, masks in zip(some, _stored_masks(corpus.take(some)), strict=True):
+            for row, masks in zip(some, _stored_masks(corpus, some), strict=True):
                 keys[row] = [key for key in masks if _name(key) != FIELD]
                 digests += [(key, fingerprint(content)) for key, content in masks.items()]
         classes = _class_of_each(keys.values())
@@ -60,21 +60,15 @@ def view_fingerprints(corpus: Corpus, rows: Indices) -> NDArray[np.bytes_]:
     """Of the large photograph and its field of view, for each of these rows. The others' are empty."""
     fingerprints = np.zeros_like(corpus.fingerprint)
     for row in rows:
-        own = corpus.take(np.array([row]))
-        large = _cells(own, "large_image")[0] or own.read(np.array([0]))[0]
-        fields = [content for key, content in _stored_masks(own)[0].items() if _name(key) == FIELD]
-        fingerprints[row] = fingerprint(b"".join([large, *fields]))
+        fields = [content for key, content in _stored_masks(corpus, [row])[0].items() if _name(key) == FIELD]
+        fingerprints[row] = fingerprint(b"".join([_large_jpeg(corpus, row), *fields]))
     return fingerprints
-
-
-def large_photograph(corpus: Corpus, index: int) -> Image.Image:
-    """A photograph without masks, or of an older dataset, is stored at the usual size alone."""
-    return decode_stored(_cells(corpus.take(np.array([index])), "large_image")[0] or corpus.read(np.array([index]))[0])
 
 
 def read_annotated(corpus: Corpus, index: int, classes: Sequence[str]) -> tuple[Image.Image, Mask, Mask]:
     """A photograph, its field of view [H, W] and its classes [classes, H, W]. Half a pixel's area marks it."""
-    image, stored = large_photograph(corpus, index), _stored_masks(corpus.take(np.array([index])))[0]
+    image = decode_stored(_large_jpeg(corpus, index))
+    (stored,) = _stored_masks(corpus, [index])
 
     def marked(name: str) -> Mask:
         own = [content for key, content in stored.items() if name in (_name(key), key.replace(VALUE, " "))]
@@ -94,17 +88,17 @@ def _class_of_each(keys: Collection[list[str]]) -> dict[str, str]:
     return {key: key.replace(VALUE, " ") if _name(key) in by_value else _name(key) for key in marked}
 
 
-def _stored_masks(corpus: Corpus) -> list[dict[str, bytes]]:
+def _stored_masks(corpus: Corpus, rows: Indices | Sequence[int]) -> list[dict[str, bytes]]:
     """An older dataset has one mask, of all its classes together."""
-    by_class = _cells(corpus, "class_masks")
+    by_class = corpus.read(rows, "class_masks")
     if all(by_class):
         return list(map(dict, by_class))
-    return [{f"{UNNAMED}{VALUE}255": joined} for joined in _cells(corpus, "mask")]
+    return [{f"{UNNAMED}{VALUE}255": joined} for joined in corpus.read(rows, "mask")]
 
 
-def _cells(corpus: Corpus, column: str) -> list:
-    places = zip(corpus.source, corpus.shard, corpus.row, strict=True)
-    return read_rows([(shard_file(corpus.folders[source], shard), int(row)) for source, shard, row in places], column)
+def _large_jpeg(corpus: Corpus, index: int) -> bytes:
+    """A photograph without masks is stored at the usual size alone."""
+    return bytes(corpus.read([index], "large_image")[0] or corpus.read([index])[0])
 
 
 def _name(key: str) -> str:
