@@ -36,31 +36,18 @@ if TYPE_CHECKING:
     from retlab.frequency.scores import token_scores as token_scores
     from retlab.tracking import ui as ui
 
-_HOMES = {
+_COMMANDS = "analyze doctor embed evaluate export fit lesions predict prepare pretrain replicate similar tune validate"
+_HOMES = {name: f"commands.{name}" for name in _COMMANDS.split()} | {
     "Encoder": "encoders.encoder",
     "Preprocessing": "encoders.preprocessing",
     "RetlabError": "errors",
     "TextSide": "encoders.encoder",
     "UserError": "errors",
-    "analyze": "commands.analyze",
     "benchmark": "benchmarks.benchmark",
-    "doctor": "commands.doctor",
-    "embed": "commands.embed",
-    "evaluate": "commands.evaluate",
-    "export": "commands.export",
-    "fit": "commands.fit",
-    "lesions": "commands.lesions",
     "list_encoders": "encoders.catalogue",
     "load_encoder": "encoders.loading",
-    "predict": "commands.predict",
-    "prepare": "commands.prepare",
-    "pretrain": "commands.pretrain",
-    "replicate": "commands.replicate",
-    "similar": "commands.similar",
     "token_scores": "frequency.scores",
-    "tune": "commands.tune",
     "ui": "tracking",
-    "validate": "commands.validate",
 }
 __all__ = list(_HOMES)
 

@@ -21,7 +21,7 @@ from support import PROJECT
 from support.processes import descendants, recording_proxy, running, wait_until
 
 LOOPBACK = {"127.0.0.1", "::1"}
-TINY_RUN = ["--set=train={steps: 60, batch_size: 4}", "--set=model={image_size: 32, encoder_args: {depth: 1}}"]
+TINY_RUN = ["--set=train={steps: 200, batch_size: 4}", "--set=model={image_size: 32, encoder_args: {depth: 1}}"]
 
 
 def sockets_of(process):

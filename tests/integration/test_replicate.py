@@ -70,9 +70,9 @@ def test_the_report_has_the_claims_and_says_what_the_tables_need(result):
     assert len(result.claims) == 4
     filled = {(row["encoder"], row["column"]): row["retlab"] for row in result.published if row["retlab"] is not None}
     assert len(filled) == 8  # table 12, which needs no data
-    # The teacher sees 4 of 16 patches and [CLS]. Beside it, the filter blurs twice, with two products of matrices each.
+    # The teacher sees 4 of 16 patches and [CLS]. Beside it, the filter blurs rows and columns with 9 taps, and with 1.
     teacher = 4 * 192 * 16 + 5 * 12 * 16**2 + 2 * 5**2 * 16
-    assert filled["High-frequency component", "GFLOPs"] == pytest.approx(16 * (teacher + 4 * 32**3) / 1e9)
+    assert filled["High-frequency component", "GFLOPs"] == pytest.approx(16 * (teacher + 2 * 32**2 * (9 + 1)) / 1e9)
     page = Path(result.out, "report.html").read_text()
     assert all(text in page for text in ("HighFreqMI helps", "– (0.941)", "give --encoder retfound", "10% of labels"))
 

@@ -79,7 +79,7 @@ def names():
 
 def documented_settings(page):
     sections = re.findall(r"^## ([a-z]+).*?$(.*?)(?=^## |\Z)", page.read_text(), re.MULTILINE | re.DOTALL)
-    return {command: re.findall(r"^\| `([a-z_.]+)`", table, re.MULTILINE) for command, table in sections}
+    return {command: re.findall(r"^(?:\| )?`([a-z_.]+)` \|", table, re.MULTILINE) for command, table in sections}
 
 
 def interface():

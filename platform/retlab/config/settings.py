@@ -29,7 +29,6 @@ OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_c
 OPERATION |= {"max_failures", "max_bad_steps", "views_on_device", "compile", "gpu_memory"}
 MOST_MIXED = 4096  # photographs from which the mixing of joined views is learnt
 LESION_STEPS_PER_STEP = 15
-LATER = None
 
 
 class ModelSettings(Section):
@@ -308,8 +307,6 @@ class JoinedViewSettings(Section):
     """Also look closely at the macula, and read each view's texture: the covariance of its patch tokens."""
     train_vit: bool = True
     """False leaves the ViT as it starts, and its training settings unused."""
-    keep_start: bool = False
-    """Let the starting ViT read the views, and add the trained one beside it. Otherwise the trained one reads them."""
     seed: Seed | None = None
     """Decides the views and their lesion network. If it is set, runs with other seeds share one cached teacher."""
     lesion_steps: PositiveInt = 1500
@@ -323,8 +320,6 @@ class JoinedViewSettings(Section):
     def _something_is_learnt(self) -> Self:
         if not self.join and not self.train_vit:
             raise ValueError("with both join and train_vit false, a run would learn nothing")
-        if self.keep_start and not self.textures:
-            raise ValueError("keep_start adds the trained ViT's texture, so without textures it must be false")
         return self
 
 

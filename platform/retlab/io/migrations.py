@@ -266,4 +266,4 @@ def upgraded_joined_views(entry: Json) -> Json:
     weights = TEXTURED_PARTS if entry.get("textures") else POOLED_PARTS
     absent = {part for part in ("disc", "lesions") if not entry[part]}
     parts = [[part, weight] for part, weight in weights.items() if part not in absent]
-    return {"textures": False, "mixed": False, "start": False, "recentres": False} | entry | {"parts": parts}
+    return {"textures": False, "mixed": False, "recentres": False} | entry | {"parts": parts}
