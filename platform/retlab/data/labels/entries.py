@@ -153,7 +153,8 @@ class Entries:
             entry.fields["visit"] for rows in by_patient.values() for entry in rows if "visit" in entry.fields
         )
         usual_visits = {visit for visit, _ in visits.most_common(MOST_USUAL_VISITS)}
-        matched, labelled = set(), []
+        matched: set[int] = set()  # the rows, by `id`
+        labelled: list[Entry] = []
         for path, sitter in find_sitters(self.paths, by_patient.keys() - {()}, pattern).items():
             own = by_patient[sitter.patient]
             at_visit = _at_visit(path, sitter, own, usual_visits) if visits else own
