@@ -63,10 +63,7 @@ PROTOCOLS = (
     "probe (default), few-shot, knn, attentive, finetune, zero-shot, clip-adapter, tip-adapter, tip-adapter-f, "
     "fundus-adapter, prompt-tuning, segment or module:Class. Repeats."
 )
-SPACES = (
-    "A YAML file, or hmi_weight, terms, loss_weights, loss_weights_tpe, ablation, data_efficiency, filter, recipe "
-    "or teachers."
-)
+SPACES = "A YAML file, or hmi_weight, terms, loss_weights, loss_weights_tpe, ablation, data_efficiency or filter."
 TASK = "A task, or a rule such as 'grade>=2' or 'diagnosis in A,B'."
 MATCHING_TASK = (
     "The label, or a rule such as 'grade>0', that matches the model's task in the new data. Default: the task of the "

@@ -99,7 +99,8 @@ def test_the_matched_pair_differs_in_highfreqmi_alone():
 def test_a_file_that_extends_small_is_also_known_by_what_it_meant_before(tmp_path):
     (file := tmp_path / "mine.yaml").write_text("extends: small\nseed: 3")
     meant = list(as_earlier_releases_read(file, None))
-    assert load_recipe("views", ["seed=3"]) in meant
+    views = {"join": True, "textures": True, "train_vit": False, "features": 1024}
+    assert load_recipe("small-vit", {"seed": 3, "views": views}) in meant
     assert load_recipe("small-vit", ["seed=3"]) in meant
 
 
