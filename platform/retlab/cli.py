@@ -70,7 +70,8 @@ MATCHING_TASK = (
     "same name. Repeats: each dataset takes the first that it has."
 )
 
-Text, Texts = str | None, list[str] | None
+Text = str | None
+Texts = list[str] | None
 Data = Annotated[str, option("FOLDER", "A folder of photographs, or a prepared dataset.")]
 SeveralData = Annotated[Texts, option("FOLDER", "A folder of photographs, or a prepared dataset. Repeats.")]
 LabelledData = Annotated[list[str], option("FOLDER", "A dataset, or a folder in a known layout. Repeats.")]
