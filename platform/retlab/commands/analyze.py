@@ -102,7 +102,7 @@ def analyze(
                     file.write_json(_analyse_encoder(cluster, vit, datasets[0], plan, settings), indent=None)
                 parts[name] = file.read_json()
             tables = _joined_tables(parts)
-            shares = {}
+            shares: dict[str, Floats] = {}
             if reference:
                 shares, tables["high_frequency_share"] = _compare_frequencies(cluster, datasets, settings)
             few_draws = _too_few_draws(tables.get("subset_comparisons", []), settings.analysis.draws)
