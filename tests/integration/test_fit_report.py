@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -69,6 +70,32 @@ def test_a_recalibrated_model_predicts_for_its_site_and_is_never_tested_there(st
     assert (rows.spotted >= rows.threshold)[truth == 1].mean() == pytest.approx(0.9, abs=0.02)
     with pytest.raises(retlab.UserError, match="all 120 photographs"):
         retlab.validate(site.model, clinic, tmp_path / "again", overrides=quick)
+
+
+def test_a_sheet_with_visits_and_graders_is_scored_by_visit_and_beside_each_grader(clinic, tmp_path):
+    random, photographs = np.random.default_rng(0), np.arange(120)
+    severity = 1.2 * (photographs // 2 % 2) + random.normal(0.8, 0.6, 120)
+    sheet = pd.DataFrame({"image": [f"SECRET{number}" for number in photographs], "patient": photographs // 4})
+    sheet = sheet.assign(visit=photographs // 2 % 2, eye=["left", "right"] * 60, age=40 + photographs // 4)
+    grades = {name: (severity + random.normal(0, 0.4, 120)).round().clip(0, 4) for name in ("Ann", "Bo", "Cy")}
+    pd.concat(sheet.assign(grader=name, ICDR=grades[name].astype(int)) for name in grades).to_csv(
+        tmp_path / "sheet.csv", index=False
+    )
+    columns = {"label": "ICDR", "visit": "visit", "grader": "grader", "keep": "age"}
+    data = retlab.prepare(Path(clinic).parent / "photos", tmp_path / "data", labels=tmp_path / "sheet.csv", **columns)
+    result = retlab.fit(data.out, "ICDR>=2", tmp_path / "study", encoder=tiny_vit(), covariate="age", overrides=QUICK)
+
+    predictions, results, graders = (
+        pd.read_csv(tmp_path / f"study/{name}.csv") for name in ("predictions", "results", "tables/graders")
+    )
+    visits = predictions.groupby(["patient", "visit"])[["truth", "risk"]].max()
+    by_visit = results.query("level == 'patients' and metric == 'auroc'").iloc[0]
+    assert (by_visit.n, predictions.case.nunique()) == (60, 30)
+    assert by_visit.value == pytest.approx(roc_auc_score(visits.truth, visits.risk))
+    ann, bo, cy = (given >= 2 for given in grades.values())
+    sensitivity = graders.query("grader == 'Ann' and called_by == 'grader' and metric == 'sensitivity'").value.item()
+    assert sensitivity == pytest.approx(np.r_[ann[bo], ann[cy]].mean())
+    assert "not ICDR" not in (tmp_path / "study/report.html").read_text() + result.answer
 
 
 def test_predict_gives_the_threshold_of_its_calls(study, elsewhere, tmp_path):

@@ -8,7 +8,7 @@ import numpy as np
 
 from retlab.clinical.development import FeatureSet
 from retlab.data.dataset import Dataset
-from retlab.data.labels.codes import is_word_code, suspected_codes
+from retlab.data.labels.codes import suspected_codes
 from retlab.data.labels.values import NUMBER
 from retlab.data.read_plan import Indices
 from retlab.data.tasks import Task
@@ -34,18 +34,19 @@ def _encoded(dataset: Dataset, task: Task, column: str, rows: Indices) -> Floats
     if column in task.columns:
         raise UserError(f"'{column}' holds the label of {task.name}, so it can't be a covariate.")
     cells = dataset.manifest[column].take(rows).to_pylist()
-    cells = [None if isinstance(cell, str) and is_word_code(cell) else cell for cell in cells]
-    levels = sorted(set(cells) - {None})
-    if len(levels) < 2:
-        raise UserError(f"'{column}' has {'one' if levels else 'no'} value among the labelled photographs.")
-    is_missing = np.array([cell is None for cell in cells])
+    if len(set(cells)) < 2:
+        raise UserError(f"The covariate '{column}' is the same, or empty, for all the labelled photographs.")
+    codes = suspected_codes(cells)  # such as 999 among ages, or "unknown" among words
     if is_quantity(dataset, column):
-        if codes := suspected_codes(levels):
+        if codes:
             raise UserError(
                 f"The covariate '{column}' holds {some_of(codes)}, which may be a code for no value. "
                 f"If so, prepare the dataset with --missing '{column}={codes[0]:g}'."
             )
-        return np.c_[np.array(cells, float), is_missing] if is_missing.any() else np.array(cells, float)[:, None]
+        numbers = np.array(cells, float)[:, None]
+        return np.hstack([numbers, np.isnan(numbers)]) if None in cells else numbers
+    cells = [None if cell in codes else cell for cell in cells]
+    levels = sorted(set(cells) - {None})
     words = [level for level in levels if not NUMBER.fullmatch(str(level))]
     if 0 < len(words) < len(levels) / 2:
         raise UserError(

@@ -14,7 +14,7 @@ from retlab.stats.bootstrap import Floats, mean_of_defined
 from retlab.stats.metrics import is_one_of_many
 
 MOST_REPEATS = 25
-ENOUGH_ANSWERS = 4000  # photographs times repeats, with which the seed moves an AUROC by under 0.01
+ENOUGH_ANSWERS = 4000  # photographs times repeats, beyond which the seed matters little
 
 
 class Division(NamedTuple):

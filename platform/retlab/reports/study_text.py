@@ -195,7 +195,7 @@ def _against_chance(assessment: Assessment) -> Iterator[Remark]:
     if not score.has_interval:
         cases = min(outcome.cases() if metric == "r2" else outcome.rarer_cases for outcome in assessment.outcomes)
         side = "" if metric == "r2" else " of the rarest class"
-        more = f" That takes at least {LEAST_CASES - cases} more cases{side}." if cases < LEAST_CASES else ""
+        more = f" That takes about {LEAST_CASES - cases} more cases{side}." if cases < LEAST_CASES else ""
         yield Remark(f"There are too few cases to say whether the model is better than chance.{more}", True)
     elif score.low <= CHANCE[metric]:
         yield Remark("The model is no better than chance, as far as these photographs can show.", True)
@@ -241,6 +241,8 @@ def _calibration(findings: StudyFindings, verdict: Verdict, found: Statistics, c
     risk, observed = percent(found["mean_risk"].value), percent(found["prevalence"].value)
     text = f"{opening}: the mean risk is {risk}, and {observed} were positive. The slope is {estimate(slope, '.2f')}."
     text += _would_tell(verdict, cohort)
+    if verdict == Verdict(UNKNOWN):
+        text += " No slope fits where the classes' risks don't overlap."
     if verdict.word == HELD and cohort.role == CROSS_VALIDATION:
         text += " The risks' scale was fitted on these patients, so only another cohort really tests it."
     if verdict.word == FAILED and _could_recalibrate(findings, cohort):
@@ -300,8 +302,10 @@ def _set_in_sample(findings: StudyFindings) -> list[str]:
 
 
 def _would_tell(verdict: Verdict, cohort: ScoredCohort, side: str = "") -> str:
-    cases = "patients" if cohort.headcount.patients else "photographs"
-    return f" About {verdict.more_cases} more {side}{cases} like these would tell." if verdict.more_cases else ""
+    if not verdict.more_cases:
+        return ""
+    case = "patient" if cohort.headcount.patients else "photograph"
+    return f" About {verdict.more_cases} more {side}{case}{'s' if verdict.more_cases > 1 else ''} would tell."
 
 
 def _could_recalibrate(findings: StudyFindings, cohort: ScoredCohort) -> bool:

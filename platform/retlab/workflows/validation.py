@@ -151,8 +151,8 @@ class Validation:
         kind, name, folds = cohort.task.kind, cohort.dataset, cohort.splits.folds
         fits = [probe_fit(cohort, features, Budget(), fold, 0, self.plan.settings) for fold in range(len(folds))]
         logits = [fit.logits[name] for fit in fits]
-        each = [measure(kind, cohort.targets[fold.test], one) for fold, one in zip(folds, logits, strict=True)]
-        found = {metric: float(mean_of_defined([one[metric] for one in each])[0]) for metric in each[0]}
+        by_fold = [measure(kind, cohort.targets[fold.test], own) for fold, own in zip(folds, logits, strict=True)]
+        found = {metric: float(mean_of_defined([fold[metric] for fold in by_fold])[0]) for metric in by_fold[0]}
         rows = np.concatenate([fold.test for fold in folds])
         held_out = np.array(self.plan.datasets[name].manifest["split"].to_pylist(), object)[rows] == "val"
         if len(folds) > 1 and held_out.any() and "auroc" in found:

@@ -68,7 +68,7 @@ def test_a_missing_number_is_marked_and_a_missing_category_is_one():
         ({}, "holds the label"),
         ({"age": [50, 999, 61, 72, 43, 55, 66, 70]}, "--missing 'age=999'"),
         ({"age": ["50", ">90", "61", "72", "43", "55", "66", "70"]}, "numbers, and also .?>90"),
-        ({"sex": ["F"] * 7 + [None]}, "has one value"),
+        ({"sex": ["F"] * 8}, "is the same"),
         ({"surname": list("abcdefgh")}, "of their own"),
     ],
 )

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from error_rates import every_metric, five_folds, one_test_set
 from retlab.evaluation.scoring import FitPredictions, estimate_metrics
-from support.error_rates import every_metric, five_folds, one_test_set
 
 
 def within(share, studies):

@@ -1,10 +1,11 @@
 """How often intervals miss and false winners are named, in simulated studies that retlab's own code scores.
 
-    PYTHONPATH=tests .venv/bin/python -m support.error_rates
+    python scripts/error_rates.py
 
-prints the first two tables of docs/statistics.md. With the argument `metrics`, it prints the third.
+prints the first table of docs/statistics.md, and the power. With the argument `metrics`, it prints the second table.
 """
 
+import functools
 import itertools
 import sys
 from dataclasses import dataclass
@@ -16,7 +17,8 @@ from retlab.config.evaluation import SplitSettings
 from retlab.data.tasks import Task
 from retlab.evaluation.comparison import PrimaryScore, clear_winner, compare, rankings
 from retlab.evaluation.fitting import Fit, prediction_table
-from retlab.evaluation.plan import Cell, Cohort
+from retlab.evaluation.cohorts import Cohort
+from retlab.evaluation.plan import Cell
 from retlab.evaluation.scoring import (
     FitPredictions,
     estimate_metrics,
@@ -120,7 +122,7 @@ def predictions(kind, rare, auroc, random, times=1):
     else:
         has = members[:, 1:] if kind == "binary" else members
         truth, logits = has if kind == "multilabel" else classes, shift * (has - 0.5) + paired_noise(random, *has.shape)
-    return [FitPredictions(0, 0, np.arange(len(truth)), truth, one, threshold=1 - shift / 2) for one in logits]
+    return [FitPredictions(0, 0, np.arange(len(truth)), truth, own, threshold=1 - shift / 2) for own in logits]
 
 
 def every_metric(kind, rare, auroc, studies):
@@ -135,10 +137,10 @@ def every_metric(kind, rare, auroc, studies):
         found = estimate_metrics(kind, [first], first.rows, DRAWS, study)
         intervals.append({name: found[name].interval() for name in truths.keys() & found.keys()})
         if kind == "binary":
-            intervals[-1] |= {name: one[1:] for name, one in operating_point([first], first.rows)}
+            intervals[-1] |= {name: rate[1:] for name, rate in operating_point([first], first.rows)}
         rival = estimate_metrics(kind, [second], first.rows, DRAWS, study, primary_metric)[PRIMARY[kind]]
         winners.append(names_a_winner(kind, [found[PRIMARY[kind]], rival]))
-    return {name: Rates.of(truth, [one[name] for one in intervals], winners) for name, truth in truths.items()}
+    return {name: Rates.of(truth, [study[name] for study in intervals], winners) for name, truth in truths.items()}
 
 
 def _print_table(header, rows):
@@ -147,35 +149,31 @@ def _print_table(header, rows):
     print()
 
 
-def _shown(rates):
-    covered = "withheld" if rates.withheld == 1 else f"{rates.covered:.1%}"
-    return [covered, "" if rates.withheld == 1 else f"{rates.width:.2f}", f"{rates.winner:.1%}"]
-
-
 def _auroc_rows():
-    designs = [("One test set", one_test_set, positives, 2000) for positives in (1, 3, 10, 30)]
-    designs += [("Two eyes each", lambda *given: one_test_set(*given, eyes=2), count, 1000) for count in (10, 30)]
-    designs += [("Five folds", five_folds, positives, 500) for positives in (3, 10, 30)]
-    for title, simulate, positives, studies in designs:
-        for auroc in (0.5, 0.8, 0.9, 0.95) if simulate is one_test_set and positives >= 10 else (0.5, 0.95):
-            count = studies if positives >= 10 else 100
-            yield [title, positives, auroc, count, *_shown(simulate(positives, auroc, count))]
+    two_eyes = functools.partial(one_test_set, eyes=2)
+    designs = [
+        ("One test set", one_test_set, 2000, [(10, 0.5), (10, 0.95), (30, 0.5), (30, 0.95)]),
+        ("Two eyes each", two_eyes, 1000, [(30, 0.5), (30, 0.95)]),
+        ("Five folds", five_folds, 500, [(10, 0.5), (30, 0.5), (30, 0.95)]),
+    ]
+    for title, simulate, studies, settings in designs:
+        for positives, auroc in settings:
+            rates = simulate(positives, auroc, studies)
+            yield [title, positives, auroc, f"{rates.covered:.1%}", f"{rates.width:.2f}", f"{rates.winner:.1%}"]
 
 
 def _metric_rows():
-    for kind, rare in itertools.product(("binary", "ordinal", "multilabel", "regression"), (1, 3, 10, 30)):
-        found = (
-            [every_metric(kind, rare, auroc, 300) for auroc in (0.5, 0.95)] if rare > 3 or kind != "regression" else []
-        )
-        given = [(rates.covered, name) for one in found for name, rates in one.items() if rates.withheld < 0.5]
-        if given:
-            winner = max(one[PRIMARY[kind]].winner for one in found)
-            yield [kind, rare, f"{min(given)[0]:.1%} (`{min(given)[1]}`)", f"{winner:.1%}"]
+    for kind in ("binary", "ordinal", "multilabel", "regression"):
+        sizes = (10, 30) if kind == "regression" else (1, 3, 10, 30)
+        found = [every_metric(kind, rare, auroc, 300) for rare in sizes for auroc in (0.5, 0.95)]
+        covered = min(rates.covered for by_metric in found for rates in by_metric.values() if rates.withheld < 0.5)
+        winners = max(by_metric[PRIMARY[kind]].winner for by_metric in found)
+        yield [kind, f"{covered:.1%}", f"{winners:.1%}"]
 
 
 if __name__ == "__main__" and sys.argv[1:] == ["metrics"]:
-    _print_table(["Task", "Cases of the rarest class", "Least covered", "False winner"], _metric_rows())
+    _print_table(["Task", "Least covered", "Most false winners"], _metric_rows())
 elif __name__ == "__main__":
-    _print_table(["Design", "Positives", "AUROC", "Studies", "Covered", "Width", "False winner"], _auroc_rows())
-    powers = ([count, *_shown(one_test_set(count, 0.9, 1000, rival=0.75))] for count in (10, 30))
-    _print_table(["Positives", "Covered", "Width", "Winner"], powers)
+    _print_table(["Design", "Positives", "AUROC", "Covered", "Width", "False winner"], _auroc_rows())
+    powers = ([count, f"{one_test_set(count, 0.9, 1000, rival=0.75).winner:.0%}"] for count in (10, 30))
+    _print_table(["Positives", "0.9 is found to beat 0.75"], powers)
