@@ -15,9 +15,9 @@ from scipy.special import ndtr, ndtri
 
 from retlab.config.evaluation import SplitSettings
 from retlab.data.tasks import Task
+from retlab.evaluation.cohorts import Cohort
 from retlab.evaluation.comparison import PrimaryScore, clear_winner, compare, rankings
 from retlab.evaluation.fitting import Fit, prediction_table
-from retlab.evaluation.cohorts import Cohort
 from retlab.evaluation.plan import Cell
 from retlab.evaluation.scoring import (
     FitPredictions,

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from retlab.clinical.cohorts import ScoredCohort
+from retlab.clinical.cohorts import EXTERNAL, ScoredCohort
 from retlab.clinical.performance import operating_point
 from retlab.stats.bootstrap import Floats
 
@@ -21,23 +21,6 @@ WORDS = {
     "coverage": ("more cropped", "less cropped"),
     "width in pixels": ("smaller", "larger"),
 }
-
-
-@dataclass(frozen=True)
-class Difference:
-    """One measurement of the photographs, then and now."""
-
-    measurement: str
-    development: tuple[float, ...]  # at `QUANTILES`
-    median: float
-    below: float  # the share under the development photographs' 5th percentile
-    above: float
-
-    @property
-    def word(self) -> str:
-        """Empty for a small difference."""
-        is_notable = max(self.below, self.above) > NOTABLE_SHARE
-        return WORDS[self.measurement][self.above > self.below] if is_notable else ""
 
 
 def profile_of(development: ScoredCohort) -> dict[str, Any]:
@@ -60,15 +43,27 @@ def out_of_fold_rates(cohort: ScoredCohort) -> dict[str, Any]:
     }
 
 
-def differences(cohort: ScoredCohort, profile: Mapping[str, Any] | None) -> Iterator[Difference]:
-    """A model from `evaluate` has no profile."""
-    if profile is None:
-        return
+def differences(cohort: ScoredCohort, profile: Mapping[str, Any] | None) -> list[dict[str, Any]]:
+    """For an external cohort, each measurement then and now. A model from `evaluate` has no profile."""
+    if profile is None or cohort.role != EXTERNAL:
+        return []
+    rows = []
     for name, values in _measured(cohort).items():
-        low, _, high = usual = tuple(profile["measurements"][name])
+        low, median, high = profile["measurements"][name]
         slack = 0.02 * abs(high)  # one camera's photographs hardly differ in size or cropping
-        below, above = float(np.mean(values < low - slack)), float(np.mean(values > high + slack))
-        yield Difference(name, usual, float(np.median(values)), below, above)
+        then = {"development_5%": low, "development_median": median, "development_95%": high}
+        outside = {"share_below": np.mean(values < low - slack), "share_above": np.mean(values > high + slack)}
+        rows.append({"measurement": name, **then, "median": np.median(values), **outside})
+    return rows
+
+
+def notable_words(rows: list[dict[str, Any]]) -> list[str]:
+    """Such as "darker", for each of the `differences` that is large."""
+    return [
+        WORDS[row["measurement"]][int(row["share_above"] > row["share_below"])]
+        for row in rows
+        if max(row["share_below"], row["share_above"]) > NOTABLE_SHARE
+    ]
 
 
 def _measured(cohort: ScoredCohort) -> dict[str, Floats]:

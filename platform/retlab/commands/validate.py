@@ -15,7 +15,6 @@ from retlab.data.provenance import Provenance, describe_photographs, provenance_
 from retlab.data.tasks import Task
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
-from retlab.evaluation.cautions import audit_warnings, provenance_warnings
 from retlab.evaluation.cohorts import NO_ROWS, Cohort, by_name, labelled_rows
 from retlab.evaluation.overlap import Overlap, scored_identity
 from retlab.evaluation.splits import Fold, Splits
@@ -70,25 +69,15 @@ def validate(
 
         def work(job: Job) -> Summary:
             cohorts = [score_external(cluster, loaded, plan, name) for name in plan.datasets]
+            site_manifest = None
             if recalibrate:
-                site_model, out_of_fold = recalibrate_on(cohorts[0], loaded, settings.seed)
-                described = describe_photographs(out_of_fold.dataset).take(out_of_fold.rows)
+                site_model, site = recalibrate_on(cohorts[0], loaded, settings.seed)
+                described = describe_photographs(site.dataset).take(site.rows)
                 write_model(folder / MODEL, site_model, record_training(folder, described, provenance, labelled=True))
-                cohorts.append(out_of_fold)
+                cohorts, site_manifest = [*cohorts, site], site_model.manifest
             assessments = [assess(cohort, settings) for cohort in cohorts]
-            warnings = [
-                *plan.warnings,
-                *provenance_warnings(plan, "the model", provenance, settings.separate_patient_ids),
-                *audit_warnings(plan),
-                *subgroup_warnings(assessments, settings.report.draws),
-            ]
-            findings = StudyFindings(
-                loaded.manifest,
-                assessments,
-                settings,
-                warnings,
-                site_model=site_model.manifest if recalibrate else None,
-            )
+            warnings = plan.cautions("the model", provenance) + subgroup_warnings(assessments, settings.report.draws)
+            findings = StudyFindings(loaded.manifest, assessments, settings, warnings, site_model=site_manifest)
             return publish(job, findings, folder / MODEL if recalibrate else saved)
 
         inputs = {

@@ -17,6 +17,7 @@ from retlab.clinical.findings import StudyFindings
 from retlab.clinical.graders import GraderComparison
 from retlab.clinical.outcomes import Outcome
 from retlab.clinical.performance import Statistic
+from retlab.clinical.profile import differences
 from retlab.data.corpus import Corpus
 from retlab.evaluation.subgroups import SMALLEST_CELL, is_free_text
 from retlab.reports import study_text as text
@@ -26,7 +27,7 @@ from retlab.reports.formats import number, p_value, percent
 from retlab.reports.pages import render, thumbnail
 from retlab.reports.study_figures import curves, flow_chart, forest_plot
 from retlab.reports.study_methods import LEFT_TO_AUTHORS, methods, tripod_items
-from retlab.reports.study_tables import flow, photograph_differences
+from retlab.reports.study_tables import flow
 from retlab.stats.bootstrap import LEAST_CASES
 from retlab.stats.metrics import is_one_of_many
 
@@ -201,9 +202,10 @@ def _confusion(cohort: ScoredCohort) -> Table:
 
 
 def _differences(findings: StudyFindings, cohort: ScoredCohort) -> Table:
+    measured = differences(cohort, findings.model.development)
     rows = [
         [name, f"{usual:.4g} ({low:.4g} to {high:.4g})", f"{median:.4g}", percent(below), percent(above)]
-        for name, low, usual, high, median, below, above in map(dict.values, photograph_differences(findings, cohort))
+        for name, low, usual, high, median, below, above in map(dict.values, measured)
     ]
     header = ["", "Development: median (5th to 95th percentile)", "Median here", "Below that range", "Above it"]
     return [header, *rows] if rows else []

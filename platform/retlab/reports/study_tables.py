@@ -65,15 +65,6 @@ def roc_points(outcome: Outcome) -> list[Row]:
     return [{"risk": expit(odds), "sensitivity": found, "specificity": 1 - alarms} for alarms, found, odds in points]
 
 
-def photograph_differences(findings: StudyFindings, cohort: ScoredCohort) -> list[Row]:
-    return [
-        {"measurement": difference.measurement}
-        | dict(zip(("development_5%", "development_median", "development_95%"), difference.development, strict=True))
-        | {"median": difference.median, "share_below": difference.below, "share_above": difference.above}
-        for difference in differences(cohort, findings.model.development if cohort.role == EXTERNAL else None)
-    ]
-
-
 def _cohort_tables(findings: StudyFindings, assessment: Assessment) -> dict[str, list[Row]]:
     cohort = assessment.cohort
     outcomes = assessment.outcomes if findings.task.kind != "regression" else []
@@ -115,7 +106,7 @@ def _cohort_tables(findings: StudyFindings, assessment: Assessment) -> dict[str,
             for outcome in outcomes
             for risk, model, everyone in zip(DECISION_RISKS, *net_benefit(outcome), strict=True)
         ],
-        "tables/differences.csv": photograph_differences(findings, cohort),
+        "tables/differences.csv": differences(cohort, findings.model.development),
     }
 
 

@@ -12,11 +12,10 @@ from scipy.special import expit
 from retlab.clinical.assessment import DIFFERENCE, Assessment
 from retlab.clinical.cohorts import CROSS_VALIDATION, EXTERNAL, PATIENTS, RECALIBRATED, TEST, ScoredCohort
 from retlab.clinical.development import COMBINED, COVARIATES
-from retlab.clinical.findings import StudyFindings
+from retlab.clinical.findings import AGREES, FAILED, HELD, UNKNOWN, StudyFindings, Verdict
 from retlab.clinical.outcomes import Outcome, outcome_names
 from retlab.clinical.performance import Statistic, Statistics
-from retlab.clinical.profile import differences
-from retlab.clinical.verdicts import AGREES, FAILED, HELD, UNKNOWN, Verdict
+from retlab.clinical.profile import differences, notable_words
 from retlab.evaluation.cautions import Headcount
 from retlab.reports.formats import p_value, percent, percent_with_interval, with_interval
 from retlab.stats.bootstrap import LEAST_CASES
@@ -265,7 +264,7 @@ def _what_it_adds(findings: StudyFindings, assessment: Assessment, outcome: Outc
 
 def _how_they_differ(findings: StudyFindings, cohort: ScoredCohort) -> Remark:
     assert cohort.distances is not None
-    words = [difference.word for difference in differences(cohort, findings.model.development) if difference.word]
+    words = notable_words(differences(cohort, findings.model.development))
     unfamiliar = int(np.sum(cohort.distances > 1))
     text = f"The model finds {unfamiliar} of {len(cohort.rows)} unfamiliar."
     if words:

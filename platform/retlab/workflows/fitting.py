@@ -23,7 +23,6 @@ from retlab.data.corpus import Corpus
 from retlab.data.provenance import describe_photographs, record_training
 from retlab.data.read_plan import Indices
 from retlab.encoders.joined import JoinedNetwork
-from retlab.evaluation.cautions import audit_warnings, provenance_warnings
 from retlab.models.familiarity import Familiarity
 from retlab.models.manifest import ClassifierManifest, EncoderEntry
 from retlab.models.model import Model
@@ -32,8 +31,7 @@ from retlab.reports.terminal import progress_bar
 from retlab.stats.bootstrap import LEAST_CASES, Floats
 from retlab.workflows.features import features_of
 from retlab.workflows.jobs import Job, Summary
-from retlab.workflows.quality import quality_of
-from retlab.workflows.study import MODEL, StudyPlan, publish, score_external
+from retlab.workflows.study import MODEL, StudyPlan, publish, quality_of, score_external
 
 
 def fit_model(
@@ -90,13 +88,8 @@ def fit_model(
 
     external = [score_external(cluster, model, plan, other) for other in cohort.external]
     assessments = [assess(each, settings) for each in (internal, *external)]
-    warnings = [
-        *plan.warnings,
-        *provenance_warnings(plan, f"'{chosen.source.name}'", inherited, settings.separate_patient_ids),
-        *audit_warnings(plan),
-        *_few_cases(development),
-        *subgroup_warnings(assessments, settings.report.draws),
-    ]
+    warnings = plan.cautions(f"'{chosen.source.name}'", inherited)
+    warnings += [*_few_cases(development), *subgroup_warnings(assessments, settings.report.draws)]
     choices = [
         {"features": candidate.name, "c": choice.c, "score": choice.score, "chosen": candidate is chosen}
         for candidate, choice in zip(candidates, final.choices, strict=True)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from retlab import tracking
 from retlab.clinical.assessment import DIFFERENCE, Assessment
 from retlab.clinical.cohorts import EXTERNAL, Labels, ScoredCohort
@@ -13,10 +15,16 @@ from retlab.clinical.development import COMBINED, COVARIATES
 from retlab.clinical.findings import StudyFindings
 from retlab.clinical.outcomes import as_reported
 from retlab.cluster.connection import Cluster
+from retlab.cluster.mapping import map_calls
+from retlab.cluster.placement import Workload
 from retlab.config.fit import ValidateSettings
 from retlab.config.loading import to_yaml
 from retlab.data.corpus import Corpus
+from retlab.data.photographs import decode_stored
+from retlab.data.provenance import Provenance
+from retlab.data.quality import Quality, measure_quality
 from retlab.errors import UserError
+from retlab.evaluation.cautions import audit_warnings, provenance_warnings
 from retlab.evaluation.cohorts import CohortPlan
 from retlab.evaluation.subgroups import require_columns
 from retlab.io.records import flatten
@@ -28,14 +36,14 @@ from retlab.reports.study_methods import methods
 from retlab.reports.study_report import study_report
 from retlab.reports.study_tables import all_tables
 from retlab.reports.study_text import summary_lines
-from retlab.reports.terminal import warn
+from retlab.reports.terminal import progress_bar, warn
 from retlab.stats.metrics import PRIMARY
 from retlab.workflows.features import features_of
 from retlab.workflows.jobs import Job, Summary
-from retlab.workflows.quality import quality_of
 from retlab.workflows.result_tracking import LoggedResult, track_results
 
 MODEL, REPORT = "model", "report.html"
+ROWS_PER_TASK = 64
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,11 @@ class StudyPlan(CohortPlan):
                 )
         require_columns(self.datasets.values(), self.settings.report.subgroups or ())
 
+    def cautions(self, who: str, provenance: Provenance) -> list[str]:
+        """Who was left out, what the encoder or model may have seen, and what the audits found."""
+        exposure = provenance_warnings(self, who, provenance, self.settings.separate_patient_ids)
+        return [*self.warnings, *exposure, *audit_warnings(self)]
+
 
 def score_external(cluster: Cluster, model: Model, plan: StudyPlan, name: str) -> ScoredCohort:
     """The model's answers on a dataset that nothing was fitted on."""
@@ -92,6 +105,24 @@ def score_external(cluster: Cluster, model: Model, plan: StudyPlan, name: str) -
         quality=quality_of(cluster, corpus),
         distances=model.familiarity.distance(features),
     )
+
+
+def quality_of(cluster: Cluster, corpus: Corpus) -> list[Quality]:
+    stored = np.lexsort([corpus.row, corpus.shard, corpus.source])  # so that each row group is read once
+    blocks = np.split(stored, range(ROWS_PER_TASK, len(stored), ROWS_PER_TASK))
+    measured = map_calls(
+        cluster, _measure_quality, ((corpus.take(rows),) for rows in blocks), Workload("stored", len(corpus))
+    )
+    found: dict[int, Quality] = {}
+    with progress_bar("Checking gradability", len(corpus)) as advance:
+        for rows, qualities in zip(blocks, measured, strict=True):
+            found.update(zip(rows.tolist(), qualities, strict=True))
+            advance(len(found), "")
+    return [found[row] for row in range(len(corpus))]
+
+
+def _measure_quality(corpus: Corpus) -> list[Quality]:
+    return [measure_quality(decode_stored(stored)) for stored in corpus.read(np.arange(len(corpus)))]
 
 
 def publish(job: Job, findings: StudyFindings, model: Location, pretraining: Location | None = None) -> Summary:

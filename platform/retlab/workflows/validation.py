@@ -19,10 +19,11 @@ from retlab.data.selection import HeldOut
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.joined import JOINED
 from retlab.encoders.loading import load_encoder
+from retlab.evaluation.cohorts import Cohort
 from retlab.evaluation.fitting import probe_fit
 from retlab.evaluation.held_out import on_held_out_patients
 from retlab.evaluation.overlap import leave_out_seen
-from retlab.evaluation.plan import Cohort, make_plan
+from retlab.evaluation.plan import make_plan
 from retlab.evaluation.protocols.probe import Probe
 from retlab.evaluation.splits import Budget
 from retlab.io.records import Record

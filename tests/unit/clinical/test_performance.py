@@ -10,6 +10,7 @@ from scipy.stats import beta, binomtest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import confusion_matrix, roc_auc_score
 
+from retlab.clinical.findings import AGREES, FAILED, HELD, UNKNOWN, calibration_verdict, promise_verdict
 from retlab.clinical.outcomes import Outcome, as_outcomes, as_reported, class_titles, outcome_names
 from retlab.clinical.performance import (
     DECISION_RISKS,
@@ -21,7 +22,6 @@ from retlab.clinical.performance import (
     risk_calibration,
     share,
 )
-from retlab.clinical.verdicts import AGREES, FAILED, HELD, UNKNOWN, calibration_verdict, promise_verdict
 from retlab.data.tasks import Task
 
 
