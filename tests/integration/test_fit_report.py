@@ -12,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 import retlab
 from support.models import tiny_vit
 
+NAME = "Spots <b>"
 QUICK = {"report.draws": 100, "choose.c_grid": [100], "choose.folds": 3, "choose.repeats": 2}
 
 
@@ -19,7 +20,7 @@ QUICK = {"report.draws": 100, "choose.c_grid": [100], "choose.folds": 3, "choose
 def study(clinic, elsewhere, tmp_path_factory):
     out = tmp_path_factory.mktemp("report") / "study"
     overrides = QUICK | {"separate_patient_ids": True}
-    options = {"external": clinic, "covariate": ["site", "size"], "name": "Spots <b>"}
+    options = {"external": clinic, "covariate": ["site", "size"], "name": NAME}
     return retlab.fit(elsewhere, "finding", out, encoder=tiny_vit(), overrides=overrides, **options)
 
 
@@ -66,8 +67,8 @@ def test_a_recalibrated_model_predicts_for_its_site_and_is_never_tested_there(st
 
     truth = pd.read_csv(Path(site.out) / "predictions.csv").query("role == 'external'").set_index("path").truth
     rows = pd.read_csv(retlab.predict(site.model, clinic, tmp_path / "risks.csv").out).set_index("path")
-    assert rows.spotted.mean() == pytest.approx(truth.mean(), abs=0.01)
-    assert (rows.spotted >= rows.threshold)[truth == 1].mean() == pytest.approx(0.9, abs=0.02)
+    assert rows[NAME].mean() == pytest.approx(truth.mean(), abs=0.01)
+    assert (rows[NAME] >= rows.threshold)[truth == 1].mean() == pytest.approx(0.9, abs=0.02)
     with pytest.raises(retlab.UserError, match="all 120 photographs"):
         retlab.validate(site.model, clinic, tmp_path / "again", overrides=quick)
 
@@ -100,7 +101,7 @@ def test_a_sheet_with_visits_and_graders_is_scored_by_visit_and_beside_each_grad
 
 def test_predict_gives_the_threshold_of_its_calls(study, elsewhere, tmp_path):
     rows = pd.read_csv(retlab.predict(study.model, elsewhere, tmp_path / "risks.csv").out)
-    assert list(rows.spotted >= rows.threshold) == list(rows.prediction == "spotted")
+    assert list(rows[NAME] >= rows.threshold) == list(rows.prediction == NAME)
     assert rows.threshold[0] == pytest.approx(pd.read_csv(Path(study.out) / "tables/thresholds.csv").threshold.iloc[-1])
 
 
