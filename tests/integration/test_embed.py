@@ -12,7 +12,7 @@ from support.models import tiny_vit
 
 def test_an_embed_that_is_cut_off_goes_on_from_what_it_cached(dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("RETLAB_HOME", str(tmp_path))
-    monkeypatch.setattr("retlab.cluster.actors.ROWS_PER_BLOCK", {"cpu": 8})
+    monkeypatch.setattr("retlab.cluster.on_device.ROWS_PER_BLOCK", {"cpu": 8})
     monkeypatch.setattr(features, "ROWS_PER_CACHE_FILE", 16)
     encoder, embed, blocks = tiny_vit(), features._embed, []
 

@@ -163,9 +163,11 @@ class JoinedNetwork(nn.Module):
 
     def places(self, image: Tensor) -> list[Square]:
         """What each of the ViT's passes sees of one oriented photograph [1, 3, 448, 448], in their order."""
+        disc_top, disc_left = self.disc_corner(image)
+        macula_top, macula_left = self.macula_corner(image)
         close_views = {
-            "disc": Square(*map(int, self.disc_corner(image)), self.disc_side),
-            "macula": Square(*map(int, self.macula_corner(image)), MACULA.side),
+            "disc": Square(int(disc_top), int(disc_left), self.disc_side),
+            "macula": Square(int(macula_top), int(macula_left), MACULA.side),
         }
         return [close_views.get(view, WHOLE) for view in self.views]
 
