@@ -94,7 +94,7 @@ def predict(
         out=str(table),
         photographs=len(rows),
         unreadable=sum("problem" in row for row in rows),
-        unfamiliar=sum(row.get("unfamiliar", False) for row in rows),
+        unfamiliar=sum(bool(row.get("unfamiliar")) for row in rows),
         ungradable=sum(bool(prediction.fault) for prediction in predictions),
         heatmaps=pictures if isinstance(loaded, Model) else None,
         masks=pictures if isinstance(loaded, Segmenter) else None,

@@ -128,7 +128,7 @@ def _as_grid(output: Tensor) -> Tensor:
         has_channels_first = output.shape[1] == output.shape[2]
         return output.permute(1, 2, 0) if has_channels_first else output
     side = math.isqrt(len(output))  # [CLS] and the registers come first, and are fewer than a row
-    return output[-side * side :].unflatten(0, (side, side))
+    return output[-side * side :].reshape(side, side, -1)
 
 
 def _shared_out(change: Tensor, influence: Tensor) -> Tensor:

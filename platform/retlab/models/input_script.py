@@ -67,6 +67,7 @@ OWN_IMPORTS = re.compile(r"(?m)^from (?:retlab\S*|__future__) import (?:\([^)]*\
 
 def input_script(fit: preprocessing.Preprocessing, manifest: Manifest | None) -> str:
     """The script for an encoder with this preprocessing, or for the model that has this manifest."""
+    module: Any
     needs, module, ending = "numpy, scipy and Pillow", preprocessing, FOR_FEATURES.format(fit=fit)
     if isinstance(manifest, SegmenterManifest):
         needs, module, ending = "numpy, scipy, Pillow and torch", canvas, FOR_MASKS.format(canvas=manifest.canvas)

@@ -31,7 +31,7 @@ def heat_overlay(pixels: NDArray[np.uint8], heat: NDArray[np.float32], caption: 
     opacity = 0.8 * np.minimum(3 * level, 1)  # it rises fast, so that a small lesion still shows beside a large one
     overlaid = (1 - opacity) * _grey(seen, 170) + opacity * colours
 
-    panels = np.hstack([seen, overlaid.clip(0, 255).astype(np.uint8)])
+    panels = np.hstack([np.asarray(seen), overlaid.clip(0, 255).astype(np.uint8)])
     page = Image.fromarray(np.pad(panels, ((CAPTION_HEIGHT, 0), (0, 0), (0, 0))))
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 15)
     ImageDraw.Draw(page).text((6, 4), f"{' '.join(caption.split())}. For research, not for diagnosis.", "white", font)
