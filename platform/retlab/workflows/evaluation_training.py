@@ -184,7 +184,8 @@ class MaskHeads(TrainedCells[MaskTraining]):
     section, activity = "segment", "Training the segmentation heads"
 
     def plan_fits(self) -> dict[Cell, list[MaskTraining]]:
-        plan, fits = self.plan, {}
+        plan = self.plan
+        fits: dict[Cell, list[MaskTraining]] = {}
         canvases = {name: self._canvas(name) for name in {cell.dataset for cell in self.cells}}
         heads = {cell._replace(task=ALL_CLASSES): method.protocol for cell, method in self.cells.items()}
         for cell, protocol in heads.items():
