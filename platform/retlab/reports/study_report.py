@@ -246,6 +246,6 @@ def _worst_errors(cohort: ScoredCohort, outcome: Outcome, most: int) -> Iterator
         }
 
     for title, (is_error, mildness) in kinds.items():
-        worst = sorted(np.flatnonzero(is_error), key=mildness.__getitem__)[:most]
+        worst = sorted(np.flatnonzero(is_error).tolist(), key=mildness.__getitem__)[:most]
         if worst:
             yield title, list(map(shown, worst, corpus.read(outcome.rows[worst])))
