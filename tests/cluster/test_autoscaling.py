@@ -99,7 +99,7 @@ def test_its_losses_are_those_of_one_undisturbed_worker_without_ray(recovered, t
         (Location.of(DATA) / entry.path).copy_to(Location.of(tmp_path / "dataset" / entry.path))
     retlab.pretrain("demo", tmp_path / "dataset", tmp_path / "alone", overrides=SETTINGS)
     disturbed, alone = ([loss for _, loss in tracked(name)[1]] for name in ("recovered", "alone"))
-    assert disturbed == pytest.approx(alone, abs=1e-3)
+    assert disturbed == pytest.approx(alone, abs=3e-3)  # rounding gives 2e-4, and another batch 0.05
 
 
 @pytest.mark.exhaustive

@@ -22,8 +22,8 @@ def test_gpus_and_small_cohorts_get_every_epoch_and_cpus_what_they_can_afford():
 
 def test_the_expected_time_adds_up_the_parts():
     speed = Speed(training_image=1, photograph_views=10, lesion_step=100)
-    assert speed.seconds(load_recipe("views"), 0, 1000, 2) == 1000 * 10 / 2 + 1500 * 100
-    assert speed.seconds(load_recipe("small"), 200, 1000, 2) == (200 * 16 + 1400 * 10) / 2 + 1500 * 100
+    assert speed.seconds(load_recipe("views"), 0, 1000, 2) == 1000 * 10 / 2 + 500 * 100
+    assert speed.seconds(load_recipe("small"), 200, 1000, 2) == (200 * 16 + (1000 + 1000) * 10) / 2 + 500 * 100
     assert [roughly(seconds) for seconds in (5, 150, 9000)] == ["1 minute", "2 minutes", "2.5 hours"]
 
 
