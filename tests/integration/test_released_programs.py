@@ -67,8 +67,6 @@ def test_what_each_recipe_and_space_meant_is_recognised(release):
         record, meanings = Record("run", 1, {"settings": settings}, {}), as_earlier_releases_read(name, None)
         assert any(not record.changes({"settings": each.decisive()}) for each in [load_recipe(name), *meanings]), name
     for name, inputs in RELEASES[release]["spaces"].items():
-        if name in ("recipe", "teachers"):  # withdrawn, and CHANGELOG.md gives the step
-            continue
         record, meanings = Record("search", 1, inputs, {}), as_earlier_releases_loaded(name)
         assert any(not record.changes(each.decisive()) for each in [load_space(name), *meanings]), name
 
