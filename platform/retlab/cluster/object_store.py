@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -55,11 +55,10 @@ class _HeldShard(Shared[Any]):
 class _HeldCorpus(Corpus):
     held: Mapping[Location, Any] = field(default_factory=dict)
 
-    def read(self, indices: Indices) -> list[bytes]:
+    def read(self, indices: Indices | Sequence[int], column: str = "image") -> list[Any]:
         files = [shard_file(self.folders[self.source[i]], self.shard[i]) for i in indices]
-        return read_rows(
-            [(self.held.get(file, file), int(self.row[i])) for file, i in zip(files, indices, strict=True)]
-        )
+        places = [(self.held.get(file, file), int(self.row[i])) for file, i in zip(files, indices, strict=True)]
+        return read_rows(places, column)
 
 
 def held_in_memory(corpus: Corpus, reads: int) -> Corpus:

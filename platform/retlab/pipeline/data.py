@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Generator
+from typing import Any
 
 import cv2
 import numpy as np
@@ -45,7 +46,7 @@ def training_dataset(wanted: pa.Table, corpus: Shared[Corpus], stages: Stages, t
 
     blocks = np.array_split(np.arange(len(wanted)), min(len(wanted), BLOCKS_PER_TASK * tasks))
     pool = ray.data.TaskPoolStrategy(size=tasks)
-    dataset = ray.data.from_blocks([wanted.take(rows) for rows in blocks])
+    dataset: ray.data.Dataset = ray.data.from_blocks([wanted.take(rows) for rows in blocks])
     dataset = dataset.map_batches(read, compute=pool)
     dataset = dataset.map_batches(augment, compute=pool)
     if stages.scorers:  # plain MAE has none
@@ -69,7 +70,7 @@ def training_stream(
     stages = with_own_code(stages, "retlab.pretraining.objectives")  # whose files would make the tasks import torch
     rows_per_step = plan.batch_size // resources.workers
 
-    def compute(segment: range) -> ray.data.Dataset:
+    def compute(segment: range) -> Any:
         positions = np.arange(segment.start * rows_per_step, segment.stop * rows_per_step)
         epochs, photographs = plan.share(positions, rank, resources.workers)
         wanted = pa.table({"epoch": epochs, "photograph": photographs})

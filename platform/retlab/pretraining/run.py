@@ -49,10 +49,11 @@ class TrainingRun:
         self.folder, self.schedule, self.settings, self.validation = folder, schedule, schedule.settings, validation
         self.leads = distributed.rank() == 0
         self.report: Callable[[Event], None] = send if self.leads else lambda _: None
-        self.encoder: Any = load_encoder(folder / "start").inheriting(provenance_of_run(folder))
+        encoder: Any = load_encoder(folder / "start").inheriting(provenance_of_run(folder))
+        self.encoder: TimmEncoder = encoder
         torch.manual_seed(self.settings.seed)
         widths = {name: features.shape[1] for name, features in targets.items()}
-        self.model = PretrainingModel(self.encoder.model, self.encoder.preprocessing, self.settings, widths)
+        self.model = PretrainingModel(encoder.model, encoder.preprocessing, self.settings, widths)
         self.trainer = Trainer(self.model, schedule, device)
         self.batches = Batches(self.settings, self.model.patch_size, targets, device)
         self.progress = restore_checkpoint(folder / "checkpoints", self.trainer, self._warn)

@@ -23,7 +23,8 @@ FOUND, MISSED = (0, 255, 120), (255, 255, 255)
 def filter_findings(space: Space, sets: Mapping[str, MaskedDataset], best: RankedCandidate) -> SearchFindings:
     level, before, after = space.options.dice_level, space.base.frequency, space.settings(best.values).frequency
     name = "the paper's filter" if before == FrequencySettings() else "the recipe's filter"
-    held_out, counts, overlays = [], [], {}
+    held_out: list[dict[str, Any]] = []
+    counts, overlays = [], {}
     for dataset, masked in sets.items():
         held_out += [{"dataset": dataset} | row for row in _compare(masked.held_out, before, after, level)]
         overlays[dataset] = _overlays(masked.held_out, {name: before, "tuned": after}, level)

@@ -36,6 +36,7 @@ from retlab.io.records import Record, read_record
 from retlab.io.storage import Location
 from retlab.pipeline.data import warm_up
 from retlab.pipeline.workers import run_workers
+from retlab.pretraining.batches import Targets
 from retlab.pretraining.length import run_length
 from retlab.pretraining.objectives.catalogue import load_teachers
 from retlab.pretraining.objectives.view_distillation import START_VIEWS, principal_targets
@@ -221,7 +222,7 @@ class PretrainingSession:
                 (self.folder / SHEET).write_bytes(contact_sheet(self.selection.corpus, size, kinds))
             self.start.save(self.folder / "start")
 
-    def _targets(self, corpus: Corpus, used: Indices) -> dict[str, Features]:
+    def _targets(self, corpus: Corpus, used: Indices) -> Targets:
         """Each teacher's features of the unaugmented photographs. A run of less than an epoch has `used` only some."""
         train, loss = self.settings.train, self.settings.loss
 
