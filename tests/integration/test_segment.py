@@ -14,10 +14,10 @@ import retlab
 from retlab import tracking
 from retlab.config.evaluation import SegmentSettings
 from retlab.config.features import FeatureSettings
+from retlab.data.annotations import Annotations, read_annotated
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.data.field_of_view import field_mask
-from retlab.data.masks.annotations import Annotations, read_annotated
 from retlab.data.synthetic import synthetic_eye
 from retlab.evaluation import mask_training
 from retlab.evaluation.mask_heads.canvas import Canvas

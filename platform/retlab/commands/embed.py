@@ -14,7 +14,7 @@ from retlab.io.migrations import unrefined
 from retlab.io.records import fingerprint, refined, refuse_newer
 from retlab.io.storage import Location, PathLike
 from retlab.workflows.datasets import open_data
-from retlab.workflows.features import EncoderLike, as_encoder, feature_column, features_of
+from retlab.workflows.features import EncoderLike, as_encoder, feature_column, features_of, quickest_precision
 
 FORMAT_VERSION = 1
 
@@ -44,10 +44,12 @@ def embed(encoder: EncoderLike, data: PathLike, out: PathLike, *, overrides: Ove
         decisive = [model.fingerprint, dataset.fingerprint, options.projected, options.precision]
         inputs = refined(fingerprint(unrefined(decisive)), decisive)
         _refuse_to_lose(file, inputs)
-        features = features_of(cluster, model, Corpus.of([dataset]), options.device, options.precision)
+        precision = quickest_precision(cluster, model, options.device, options.precision)
+        features = features_of(cluster, model, Corpus.of([dataset]), options.device, precision)
     features = model.project(features) if options.projected else features
     table = dataset.manifest.select(["id", "path", "split", "patient", *dataset.label_columns])
     about = {"format_version": FORMAT_VERSION, "encoder": model.name, "weights": model.fingerprint, "inputs": inputs}
+    about["precision"] = precision
     table = table.append_column("features", feature_column(features))
     _refuse_to_lose(file, inputs)  # another job may have written it meanwhile
     file.write_table(table.replace_schema_metadata({f"retlab.{key}": str(value) for key, value in about.items()}))

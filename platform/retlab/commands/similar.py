@@ -16,7 +16,7 @@ from retlab.cluster.shared_storage import require_shared
 from retlab.config.common import PrepareSettings
 from retlab.config.evaluation import SimilarSettings
 from retlab.config.loading import Overrides, resolve
-from retlab.config.section import Precision
+from retlab.config.section import FeaturePrecision
 from retlab.data.corpus import Corpus
 from retlab.data.decoding import Unreadable
 from retlab.data.dicom import pseudonym_key
@@ -127,7 +127,7 @@ class _QueryReader:
     files: list[Location]
     stored_as: PrepareSettings
     pseudonym_key: bytes | None
-    precision: Precision
+    precision: FeaturePrecision
 
     def __call__(self, places: Indices, device: torch.device) -> list[Query]:
         self.encoder.model.to(device)

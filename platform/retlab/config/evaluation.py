@@ -16,7 +16,7 @@ from pydantic import (
 
 from retlab.config.common import ClusterSettings, PrepareSettings, TrackingSettings
 from retlab.config.features import FeatureSettings
-from retlab.config.section import Device, OpenFraction, Precision, Section, Seed, Several
+from retlab.config.section import Device, FeaturePrecision, OpenFraction, Section, Seed, Several
 from retlab.config.settings import AugmentSettings, FrequencySettings
 
 ScoredPart = Literal["test", "validation", "cross-validation"]
@@ -292,7 +292,7 @@ class PredictSettings(Section):
 
     device: Device = "auto"
     """`cpu`, `cuda`, `mps` or `auto`, as for `train.device`."""
-    precision: Precision | None = None
+    precision: FeaturePrecision | None = None
     """Unset, the evaluation's `features.precision`."""
     heatmap_classes: Several[Annotated[str, BeforeValidator(str)]] = ()
     """The classes to draw. Unset, the positive class of a binary task, or else those that are predicted."""

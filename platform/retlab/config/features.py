@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from retlab.config.section import Device, Precision, Section
+from retlab.config.section import Device, FeaturePrecision, Section
 
 Pooling = Literal["cls", "mean"]
 Readout = Literal["cls", "blocks", "blocks+patches"]
@@ -30,5 +30,5 @@ class FeatureSettings(EncoderOptions):
     """Take a CLIP model's features after its projection."""
     device: Device = "auto"
     """As for `train.device`."""
-    precision: Precision = "auto"
-    """As for `train.precision`."""
+    precision: FeaturePrecision = "auto"
+    """As for `train.precision`, or `int8`, which `auto` also [takes where it helps](performance.md#int8)."""

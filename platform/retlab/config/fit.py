@@ -9,7 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from retlab.config.common import ClusterSettings, PrepareSettings
 from retlab.config.evaluation import OverlapSettings
 from retlab.config.lesion_network import NetworkSettings
-from retlab.config.section import Device, OpenFraction, Precision, Section, Seed, Several
+from retlab.config.section import Device, FeaturePrecision, OpenFraction, Section, Seed, Several
 
 Aim = tuple[Literal["sensitivity", "specificity"], float]
 USUAL_DRAWS = 2000
@@ -64,8 +64,8 @@ class StudyFeatureSettings(Section):
 
     device: Device = "auto"
     """`cpu`, `cuda`, `mps` or `auto`, as for `train.device`."""
-    precision: Precision = "float32"
-    """`auto` is quicker on most GPUs, but its probabilities differ a little from one machine to the next."""
+    precision: FeaturePrecision = "float32"
+    """`auto` is quicker, but its probabilities differ a little from one machine to the next."""
 
 
 class StudyReportSettings(Section):

@@ -33,6 +33,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Name = Annotated[str, Field(pattern=NAME)]
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
+FeaturePrecision = Literal[Precision, "int8"]  # for a network that isn't being trained
 
 
 class Section(BaseModel):

@@ -23,10 +23,9 @@ from retlab.data.provenance import Provenance
 from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
 from retlab.encoders.behaviour import trace
-from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.joined import JOINED, JoinedNetwork
 from retlab.encoders.origin import Origin
-from retlab.encoders.precision import autocast
+from retlab.encoders.precision import inference
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import ReadOut
 from retlab.errors import UserError
@@ -37,6 +36,7 @@ if TYPE_CHECKING:
     from retlab.data.augment import Augmentation
 
 BATCH_SIZES = {"cpu": 16, "cuda": 128, "mps": 32}
+FULL_SIZE, FULL_SIZE_CPU_BATCH = 224, 4  # the activations of more such photographs overflow a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,10 @@ class Encoder:
             parts.append(self.embed_pixels(np.stack([self.preprocessing.pixels(as_rgb_image(item)) for item in batch])))
         return np.concatenate(parts) if parts else np.empty((0, self.width), np.float32)
 
-    @torch.inference_mode()
     def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
         """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
-        with autocast(self.device, dtype), fastest_attention(self.model, self.device, dtype):
-            features = self._features(self.normalise(torch.tensor(pixels, device=self.device)))
-        if not isinstance(features, Tensor) or features.ndim != 2:
-            raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
-        return features.float().cpu().numpy()
+        with inference(self.model, self.device, dtype):
+            return self._embed_batch(pixels)
 
     def embed_stored(
         self, corpus: Corpus, rows: Indices, dtype: torch.dtype, augmentation: Augmentation | None = None
@@ -89,7 +85,9 @@ class Encoder:
         """Features of a prepared dataset's photographs, read a batch at a time."""
         read = functools.partial(self.stored_pixels, corpus, augmentation=augmentation)
         fitted = read_ahead(read, self.batches(rows), self.device.type)
-        return np.concatenate([self.embed_pixels(pixels, dtype) for pixels in fitted] or [self.embed([])])
+        with inference(self.model, self.device, dtype):
+            batches = [self._embed_batch(pixels) for pixels in fitted]
+        return np.concatenate(batches or [self.embed([])])
 
     def embed_on_all_workers(self, corpus: Corpus, rows: Indices, dtype: torch.dtype) -> NDArray[np.float32]:
         """Training workers hold the cluster's devices, so they share out the rows. Each gets all the features."""
@@ -104,6 +102,8 @@ class Encoder:
 
     def batches(self, rows: Indices) -> list[Indices]:
         size = BATCH_SIZES[self.device.type]
+        if self.device.type == "cpu" and self.preprocessing.size >= FULL_SIZE:
+            size = FULL_SIZE_CPU_BATCH
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def image_side(self) -> Encoder:
@@ -170,6 +170,12 @@ class Encoder:
         """A fixed picture [1, S, S, 3], by whose features an encoder is recognised."""
         y, x, channel = np.indices((self.preprocessing.size,) * 2 + (3,))
         return np.asarray((x * x // 7 + y * (3 + channel) + x * y // 5) % 256, np.uint8)[None]
+
+    def _embed_batch(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        features = self._features(self.normalise(torch.tensor(pixels, device=self.device)))
+        if not isinstance(features, Tensor) or features.ndim != 2:
+            raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
+        return features.float().cpu().numpy()
 
     def _features(self, images: Tensor) -> Any:
         return self.model(images)

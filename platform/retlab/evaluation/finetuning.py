@@ -107,7 +107,7 @@ class FinetuneTrainer:
         self.network.projection = copy.deepcopy(self.network.projection).requires_grad_(False)
         self.network.to(worker.device)
 
-        self.dtype = choose_dtype(fit.settings.features.precision, worker.device)
+        self.dtype = choose_dtype(fit.settings.features.precision, worker.device)  # int8 trains in float32
         optimizer = torch.optim.AdamW(parameter_groups(self.network, self.options), fused=True)
         scaler = torch.amp.GradScaler(worker.device.type, enabled=self.dtype == torch.float16)
         self.state = TrainingState(self.network, optimizer, scaler)

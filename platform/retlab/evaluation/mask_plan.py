@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from retlab.config.evaluation import EvaluateSettings, SegmentSettings
+from retlab.data.annotations import ALWAYS_IN_VIEW, Annotations
 from retlab.data.dataset import Dataset
-from retlab.data.masks.annotations import ALWAYS_IN_VIEW, Annotations
 from retlab.data.masks.classes import ANATOMY_WORDS, DISC, LESION_WORDS, LESIONS, SECOND_OBSERVER, VESSELS
 from retlab.data.tasks import Task
 from retlab.errors import UserError, some_of

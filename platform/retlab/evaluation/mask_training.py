@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from retlab import distributed
+from retlab.data.annotations import Mask, read_annotated
 from retlab.data.corpus import Corpus
-from retlab.data.masks.annotations import Mask, read_annotated
 from retlab.data.read_plan import Indices
 from retlab.encoders.weights import under
 from retlab.errors import RetlabError

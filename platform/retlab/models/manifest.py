@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, Validati
 
 from retlab.config.common import PrepareSettings
 from retlab.config.fit import Aim
-from retlab.config.section import Precision
+from retlab.config.section import FeaturePrecision
 from retlab.data.shards import LARGE_SIDE
 from retlab.data.tasks import Task
 from retlab.encoders.encoder import Encoder
@@ -41,13 +41,13 @@ class EncoderEntry(BaseModel, frozen=True):
     preprocessing: Annotated[Preprocessing, _read_by(Preprocessing), PlainSerializer(asdict)]
     readout: str
     projected: bool  # whether the head reads a CLIP model's features after their projection
-    precision: Precision
+    precision: FeaturePrecision
 
     @classmethod
     def of(
         cls,
         encoder: Encoder,
-        precision: Precision,
+        precision: FeaturePrecision,
         name: str | None = None,
         tuned: bool = False,
         projected: bool = False,

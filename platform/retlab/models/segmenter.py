@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from retlab.data.annotations import Mask
 from retlab.data.field_of_view import field_mask
-from retlab.data.masks.annotations import Mask
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.weights import Tensors, load_strictly
 from retlab.evaluation.mask_heads.networks import HEADS, WindowedEncoder, enhanced

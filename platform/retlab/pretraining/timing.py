@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from retlab.config.lesion_network import LesionNetworkSettings
+from retlab.config.section import FeaturePrecision
 from retlab.config.settings import MOST_MIXED, PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.joined import INPUT, TEXTURED, WIDEST_READOUT, JoinedNetwork
-from retlab.encoders.precision import autocast, choose_dtype
+from retlab.encoders.precision import choose_dtype, inference
 from retlab.pretraining.lesion_training import train_network, untrained_network
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.schedules import Schedule
@@ -55,6 +55,7 @@ def measure_speed(
     start: Encoder,
     teachers: Mapping[str, Encoder],
     corpus: Corpus | None,
+    views_precision: FeaturePrecision,
 ) -> Speed:
     """Without a `corpus`, the lesion network isn't timed."""
     count = max(2, min(per_pass, LARGEST_TIMED_CPU_PASS) if device.type == "cpu" else per_pass)
@@ -63,7 +64,7 @@ def measure_speed(
     if not settings.learns_views:
         return Speed(training_image)
     lesion_step = _seconds_per_lesion_step(settings, device, corpus) if corpus else 0
-    return Speed(training_image, _seconds_per_photograph_views(settings, device, start), lesion_step)
+    return Speed(training_image, _seconds_per_photograph_views(settings, device, start, views_precision), lesion_step)
 
 
 def seconds_per_step(
@@ -79,20 +80,21 @@ def seconds_per_step(
     return _median_seconds(lambda: dict(trainer.step(999, [batch])), device)
 
 
-@torch.no_grad()
-def _seconds_per_photograph_views(settings: PretrainSettings, device: torch.device, start: Encoder) -> float:
+def _seconds_per_photograph_views(
+    settings: PretrainSettings, device: torch.device, start: Encoder, precision: FeaturePrecision
+) -> float:
     reader: Any = adapted(copy.deepcopy(start), readout=WIDEST_READOUT)
     views = JoinedNetwork(reader.model, reader.preprocessing, TEXTURED).to(device)
     lesions = untrained_network(LesionNetworkSettings.of_run(settings)).model.to(device)
-    dtype, count = choose_dtype(settings.train.precision, device), TIMED_PHOTOGRAPHS[device.type]
+    dtype, count = choose_dtype(precision, device), TIMED_PHOTOGRAPHS[device.type]
     images = torch.full((count, 3, INPUT.size, INPUT.size), 0.5, device=device)
 
     def read() -> None:
-        with autocast(device, dtype), fastest_attention(views, device, dtype):
-            views.moments(images)
-            lesions(images).cpu()
+        views.moments(images)
+        lesions(images).cpu()
 
-    return _median_seconds(read, device) / count
+    with inference(views, device, dtype):
+        return _median_seconds(read, device) / count
 
 
 def _seconds_per_lesion_step(settings: PretrainSettings, device: torch.device, corpus: Corpus) -> float:

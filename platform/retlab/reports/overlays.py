@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 from scipy import ndimage
 
-from retlab.data.masks.annotations import Mask
+from retlab.data.annotations import Mask
 from retlab.reports.pages import data_uri
 
 HEAT_SIDE, CAPTION_HEIGHT, PAGE_SIDE = 448, 26, 700

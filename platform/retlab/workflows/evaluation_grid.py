@@ -34,7 +34,7 @@ from retlab.io.storage import Location
 from retlab.reports.terminal import progress_bar
 from retlab.workflows.evaluation_models import ModelWriter
 from retlab.workflows.evaluation_training import Finetunings, MaskHeads
-from retlab.workflows.features import features_of
+from retlab.workflows.features import features_of, probe_precision
 from retlab.workflows.tokens import tokens_of
 
 SCRATCH = "cells"
@@ -57,7 +57,7 @@ class CellRunner:
     ) -> None:
         self.cluster, self.plan, self.encoders, self.cells, self.folder = cluster, plan, encoders, cells, folder
         self.features: dict[str, dict[str, Features]] = {}  # by encoder and dataset, a row for each of the manifest's
-        self.models = ModelWriter(folder, plan)
+        self.models = ModelWriter(cluster, folder, plan)
         trained = {cell: method for cell, method in cells.items() if plan.masks or method.protocol.trains_encoder}
         self.frozen = [cell for cell in cells if cell not in trained]
         self.trained: Finetunings | MaskHeads | None = None
@@ -93,7 +93,8 @@ class CellRunner:
     def _embed(self, name: str, rows: Rows, change: Alteration | None = None) -> dict[str, Features]:
         encoder, options = self.encoders[name], self.plan.settings.features
         corpus = needed_photographs(self.plan, rows)
-        features = features_of(self.cluster, encoder, corpus, options.device, options.precision, change)
+        precision = probe_precision(self.cluster, encoder, options)
+        features = features_of(self.cluster, encoder, corpus, options.device, precision, change)
         return by_dataset(self.plan, encoder.project(features) if options.projected else features, rows)
 
     def _read(self, cell: Cell, rows: Rows, change: Alteration | None = None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from retlab.cluster.connection import Cluster
 from retlab.data.provenance import Provenance, describe_photographs
 from retlab.encoders.encoder import Encoder
 from retlab.evaluation.cohorts import Cohort
@@ -24,13 +25,14 @@ from retlab.models.manifest import ClassifierManifest, EncoderEntry, SegmenterMa
 from retlab.models.model import Model
 from retlab.models.segmenter import Segmenter
 from retlab.models.writing import write_model
+from retlab.workflows.features import probe_precision
 
 
 class ModelWriter:
     """Writes the models of one evaluation."""
 
-    def __init__(self, evaluation: Location, plan: Plan) -> None:
-        self.evaluation, self.plan = evaluation, plan
+    def __init__(self, cluster: Cluster, evaluation: Location, plan: Plan) -> None:
+        self.cluster, self.evaluation, self.plan = cluster, evaluation, plan
         self._saved_encoders: dict[str, Location] = {}  # the probes of one encoder share its files
         self._described = functools.cache(lambda dataset: describe_photographs(plan.datasets[dataset]))
 
@@ -40,9 +42,10 @@ class ModelWriter:
         """A probe or, with its `epochs`, a fine-tuning."""
         assert fit.head
         cohort, options = self.plan.cohort_of(cell), self.plan.settings.features
+        precision = options.precision if epochs else probe_precision(self.cluster, encoder, options)
         manifest = ClassifierManifest(
             **self._facts(cell, cohort, fit.fold),
-            encoder=EncoderEntry.of(encoder, options.precision, cell.encoder, bool(epochs), options.projected),
+            encoder=EncoderEntry.of(encoder, precision, cell.encoder, bool(epochs), options.projected),
             epochs=list(epochs),
             task=cohort.task,
             c=None if epochs else fit.head.c,

@@ -18,8 +18,8 @@ from retlab.cluster.object_store import Shared
 from retlab.cluster.placement import needs_ray_train
 from retlab.cluster.resources import plan_training
 from retlab.config.settings import TrainSettings
+from retlab.data.annotations import read_annotated
 from retlab.data.corpus import Corpus
-from retlab.data.masks.annotations import read_annotated
 from retlab.encoders.encoder import Encoder
 from retlab.errors import UserError
 from retlab.evaluation.cells import Method

@@ -17,13 +17,16 @@ from retlab.cluster.connection import Cluster
 from retlab.cluster.on_device import map_rows
 from retlab.cluster.placement import Workload, own_device
 from retlab.config.features import EncoderOptions, FeatureSettings
-from retlab.config.section import Device, Precision
+from retlab.config.section import Device, FeaturePrecision
 from retlab.data.alterations import Alteration
 from retlab.data.augment import Augmentation
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.forward import is_timm_vit
+from retlab.encoders.int8 import has_fast_int8
+from retlab.encoders.joined import JOINED
 from retlab.encoders.loading import as_given, load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.precision import choose_dtype
@@ -36,6 +39,7 @@ from retlab.reports.terminal import say
 
 EncoderLike = PathLike | Encoder
 Features = NDArray[np.float32]
+VIT_S_WIDTH = 384
 ROWS_PER_CACHE_FILE, SECONDS_PER_CACHE_FILE = 1024, 30  # a killed job loses at most these
 
 
@@ -59,7 +63,7 @@ def features_of(
     encoder: Encoder,
     corpus: Corpus,
     device: Device = "auto",
-    precision: Precision = "auto",
+    precision: FeaturePrecision = "auto",
     augmentation: Alteration | None = None,
 ) -> Features:
     """[photographs, D], in the corpus's order. Only what the cache lacks is computed."""
@@ -75,7 +79,7 @@ def features_of(
     return np.stack([known[digest] for digest in corpus.fingerprint])
 
 
-def settled_precision(cluster: Cluster, device: Device, precision: Precision) -> Precision:
+def settled_precision(cluster: Cluster, device: Device, precision: FeaturePrecision) -> FeaturePrecision:
     """`auto` becomes `float32` where that is what it means, so that jobs which ask for either share a cache."""
     cpus_use_float32 = choose_dtype("auto", torch.device("cpu")) == torch.float32
     if precision == "auto" and cpus_use_float32 and own_device(device) == "cpu" and cluster.is_local():
@@ -83,7 +87,25 @@ def settled_precision(cluster: Cluster, device: Device, precision: Precision) ->
     return precision
 
 
-def remember_features(weights: str, precision: Precision, corpus: Corpus, features: Features) -> None:
+def quickest_precision(
+    cluster: Cluster, encoder: Encoder, device: Device, precision: FeaturePrecision
+) -> FeaturePrecision:
+    """As `settled_precision`, but a CPU without bfloat16 takes int8 for a ViT-S, whose scores are known to bear it."""
+    settled = settled_precision(cluster, device, precision)
+    is_vit_s = is_timm_vit(encoder.backbone) and encoder.backbone.embed_dim == VIT_S_WIDTH
+    if (precision, settled) == ("auto", "float32") and is_vit_s and has_fast_int8(torch.device("cpu")):
+        return "int8"
+    return settled
+
+
+def probe_precision(cluster: Cluster, encoder: Encoder, options: FeatureSettings) -> FeaturePrecision:
+    """Joined views are read as they were learnt. A plain ViT stays in floats, as it is probed during training."""
+    if encoder.readout == JOINED and quickest_precision(cluster, encoder, options.device, options.precision) == "int8":
+        return "int8"
+    return options.precision
+
+
+def remember_features(weights: str, precision: FeaturePrecision, corpus: Corpus, features: Features) -> None:
     """Add those that the cache lacks. Another batch gives other last bits, and a resumed run must read what it did."""
     known = _read_cache(_cache(weights, precision), corpus.fingerprint)
     new = np.flatnonzero([digest not in known for digest in corpus.fingerprint])
@@ -100,7 +122,7 @@ def _embed_into_cache(
     encoder: Encoder,
     corpus: Corpus,
     device: Device,
-    precision: Precision,
+    precision: FeaturePrecision,
     augmentation: Alteration | None,
     key: str,
 ) -> dict[bytes, Features]:
@@ -126,7 +148,7 @@ def _embed_into_cache(
 def _embed(
     encoder: Encoder,
     corpus: Corpus,
-    precision: Precision,
+    precision: FeaturePrecision,
     augmentation: Any,
     rows: Indices,
     device: torch.device,
@@ -138,11 +160,11 @@ def _embed(
     return features
 
 
-def _cache(weights: str, precision: Precision) -> Location:
+def _cache(weights: str, precision: FeaturePrecision) -> Location:
     return workspace.cache_folder() / f"features/{weights}-{precision}"
 
 
-def _write_cache(weights: str, precision: Precision, fingerprints: list[bytes], features: Features) -> None:
+def _write_cache(weights: str, precision: FeaturePrecision, fingerprints: list[bytes], features: Features) -> None:
     table = pa.table({"fingerprint": fingerprints, "features": feature_column(features)})
     (_cache(weights, precision) / f"{uuid.uuid4().hex}.parquet").write_table(table)
 

@@ -19,7 +19,7 @@ from retlab.encoders.loading import load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
-from retlab.workflows.features import EncoderLike, as_encoder
+from retlab.workflows.features import EncoderLike, as_encoder, quickest_precision
 from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner
 
@@ -61,6 +61,7 @@ def view_candidates(
         lesions = None
     is_wanted = {"disc texture": views.disc, "lesions": lesions is not None}
     parts = {part: weight for part, weight in TEXTURED.items() if is_wanted.get(part, True)}
-    learner = ViewLearner(cluster, selection, MIXED_FEATURES, VIEWS_SEED, how.device, how.precision)
+    precision = quickest_precision(cluster, vits[0], how.device, how.precision)
+    learner = ViewLearner(cluster, selection, MIXED_FEATURES, VIEWS_SEED, how.device, precision)
     joined = [replace(learner.join(vit, parts, lesions), name=f"{vit.name} with views") for vit in vits]
     return [candidate for encoder in joined for candidate in candidates_from(encoder, offer_cls=False)]

@@ -19,6 +19,7 @@ from retlab.clinical.outcomes import as_reported
 from retlab.clinical.profile import profile_of
 from retlab.cluster.connection import Cluster
 from retlab.config.fit import FitSettings
+from retlab.config.section import FeaturePrecision
 from retlab.data.corpus import Corpus
 from retlab.data.provenance import describe_photographs, record_training
 from retlab.data.read_plan import Indices
@@ -29,7 +30,7 @@ from retlab.models.model import Model
 from retlab.models.writing import write_model
 from retlab.reports.terminal import progress_bar
 from retlab.stats.bootstrap import LEAST_CASES, Floats
-from retlab.workflows.features import features_of
+from retlab.workflows.features import features_of, quickest_precision
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.study import MODEL, StudyPlan, publish, quality_of, score_external
 
@@ -48,7 +49,8 @@ def fit_model(
     dataset, used = plan.datasets[cohort.dataset], plan.rows(cohort.dataset)
     corpus, how = Corpus.of([dataset]).take(used), settings.features
     sources = dict.fromkeys(candidate.source for candidate in candidates)
-    features = {source: features_of(cluster, source, corpus, how.device, how.precision) for source in sources}
+    precisions = {source: quickest_precision(cluster, source, how.device, how.precision) for source in sources}
+    features = {source: features_of(cluster, source, corpus, how.device, precisions[source]) for source in sources}
     quality = quality_of(cluster, corpus)
 
     # From here on, a row is a place among the `used` photographs.
@@ -82,7 +84,7 @@ def fit_model(
     internal = scored(TEST if cohort.splits.official else CROSS_VALIDATION, tested, logits, thresholds[tested])
     development = scored(DEVELOPMENT, developed, {PHOTOGRAPH: final.logits}, final.thresholds)
     chosen = candidates[final.chosen]
-    model = _as_model(procedure, final, chosen, development, name, repeats)
+    model = _as_model(procedure, final, chosen, precisions[chosen.source], development, name, repeats)
     inherited, described = chosen.encoder.provenance, describe_photographs(dataset).take(development.rows)
     write_model(job.folder / MODEL, model, record_training(job.folder, described, inherited, labelled=True))
 
@@ -114,7 +116,13 @@ def _develop(
 
 
 def _as_model(
-    procedure: Procedure, final: Classifier, chosen: Candidate, cohort: ScoredCohort, name: str | None, repeats: int
+    procedure: Procedure,
+    final: Classifier,
+    chosen: Candidate,
+    precision: FeaturePrecision,
+    cohort: ScoredCohort,
+    name: str | None,
+    repeats: int,
 ) -> Model:
     task, settings, network = procedure.task, procedure.settings, chosen.encoder.model
     divisions, is_joined = procedure.divide(final.rows, 1)[0], isinstance(network, JoinedNetwork)
@@ -131,7 +139,7 @@ def _as_model(
         synthetic=cohort.dataset.synthetic,
         train_labels=len(cohort.rows),
         prepare=cohort.dataset.record.inputs["settings"],
-        encoder=EncoderEntry.of(chosen.encoder, settings.features.precision, keep_weights=True),
+        encoder=EncoderEntry.of(chosen.encoder, precision, keep_weights=True),
         task=task,
         outcome=name,
         c=final.head.c,

@@ -21,6 +21,7 @@ from retlab.pretraining.memory import MemoryUse, fitting_accumulation, weigh
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.timing import Speed, measure_speed
 from retlab.reports.terminal import say, warn
+from retlab.workflows.features import quickest_precision
 
 LEAST_IMAGES_WORTH_TIMING = 2000  # a shorter run is over about as soon as its timing
 
@@ -99,9 +100,10 @@ def speed_on(
     corpus: Corpus | None,
 ) -> Speed:
     """Measured on one device like those of the plan's workers."""
+    views_precision = quickest_precision(cluster, start, settings.train.device, settings.train.precision)
 
     def work(device: torch.device) -> Iterator[Speed]:
-        yield measure_speed(settings, device, per_pass, start, teachers, corpus)
+        yield measure_speed(settings, device, per_pass, start, teachers, corpus, views_precision)
 
     (speed,) = on_one_device(cluster, work, settings.train.device, "Timing a few steps", plan.cpus_per_worker)
     return speed

@@ -19,6 +19,7 @@ from retlab.cluster.object_store import Shared, held_in_memory
 from retlab.cluster.placement import needs_ray_data
 from retlab.cluster.resources import WorkerPlan, plan_training
 from retlab.config.loading import to_yaml
+from retlab.config.section import FeaturePrecision
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
@@ -136,7 +137,7 @@ class PretrainingSession:
         used = plan.photographs_used(schedule.steps)
         # A trial run of a few steps learns its views from the few photographs that it sees.
         seen = selection.take(used) if 2 * len(used) < len(corpus) else selection
-        self.views = RunViews(self.cluster, self.folder, settings, seen)
+        self.views = RunViews(self.cluster, self.folder, settings, seen, self.start)
         targets = self._targets(corpus, used)
         corpus = held_in_memory(corpus, reads=self.summary["images_seen"])
         probed = self.validation.corpus if self.validation else None
@@ -158,7 +159,7 @@ class PretrainingSession:
             precision = str(choose_dtype(self.settings.train.precision, torch.device("cpu"))).removeprefix("torch.")
         self._begin_summary(0, one_worker, str(one_worker))
         self.summary |= {"workers": 0, "precision": precision, "data_wait_share": 0.0}
-        self.views = RunViews(self.cluster, self.folder, self.settings, self.selection)
+        self.views = RunViews(self.cluster, self.folder, self.settings, self.selection, self.start)
         with self._tracked(job, self.settings) as tracked:
             _, losses = self.views.lesions
             for step, loss in enumerate(losses, 1):
@@ -226,12 +227,12 @@ class PretrainingSession:
         """Each teacher's features of the unaugmented photographs. A run of less than an epoch has `used` only some."""
         train, loss = self.settings.train, self.settings.loss
 
-        def features(teacher: Encoder) -> Features:
-            return teacher.project(features_of(self.cluster, teacher, corpus.take(used), train.device, train.precision))
+        def features(teacher: Encoder, precision: FeaturePrecision) -> Features:
+            return teacher.project(features_of(self.cluster, teacher, corpus.take(used), train.device, precision))
 
-        found = {name: features(teacher) for name, teacher in self.teachers.items()}
+        found = {name: features(teacher, train.precision) for name, teacher in self.teachers.items()}
         if loss.start_views_weight:
-            found[START_VIEWS] = principal_targets(features(self.views.of_start()), loss)
+            found[START_VIEWS] = principal_targets(features(self.views.of_start(), self.views.precision), loss)
         targets = {name: np.zeros((len(corpus), rows.shape[1]), np.float32) for name, rows in found.items()}
         for name, rows in found.items():
             targets[name][used] = rows

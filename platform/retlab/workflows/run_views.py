@@ -9,10 +9,12 @@ from retlab.cluster.connection import Cluster
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.settings import PretrainSettings
 from retlab.data.selection import Selection
+from retlab.encoders.encoder import Encoder
 from retlab.encoders.joined import POOLED, TEXTURED, TRAINED, Parts
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import CONFIG, TimmEncoder
 from retlab.io.storage import Location
+from retlab.workflows.features import quickest_precision
 from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner
 
@@ -22,12 +24,15 @@ START_VIEWS_FOLDER = "views"
 class RunViews:
     """Learns them when they are first needed, from the photographs that the run trains on."""
 
-    def __init__(self, cluster: Cluster, run: Location, settings: PretrainSettings, selection: Selection) -> None:
+    def __init__(
+        self, cluster: Cluster, run: Location, settings: PretrainSettings, selection: Selection, start: Encoder
+    ) -> None:
         self.cluster, self.run, self.settings, self.selection = cluster, run, settings, selection
         views, train = settings.views, settings.train
         self.lesion_settings = LesionNetworkSettings.of_run(settings)
         seed = self.lesion_settings.seed
-        self.learner = ViewLearner(cluster, selection, views.features, seed, train.device, train.precision)
+        self.precision = quickest_precision(cluster, start, train.device, train.precision)
+        self.learner = ViewLearner(cluster, selection, views.features, seed, train.device, self.precision)
 
     @functools.cached_property
     def lesions(self) -> tuple[TimmEncoder, list[float]]:

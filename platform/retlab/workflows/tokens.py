@@ -17,12 +17,12 @@ from retlab.cluster.placement import Workload
 from retlab.cluster.shared_storage import require_shared
 from retlab.config.features import FeatureSettings
 from retlab.data.alterations import Alteration
+from retlab.data.annotations import read_annotated, view_fingerprints
 from retlab.data.corpus import Corpus
-from retlab.data.masks.annotations import read_annotated, view_fingerprints
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.precision import autocast, choose_dtype
+from retlab.encoders.precision import choose_dtype, inference
 from retlab.encoders.tokens import tokens_and_features
 from retlab.errors import RetlabError
 from retlab.evaluation.mask_heads.canvas import Canvas
@@ -93,7 +93,7 @@ def _store(
 ) -> dict[int, Features]:
     encoder.model.to(device)
     embedded: dict[int, Features] = {}
-    with autocast(device, choose_dtype(settings.precision, device)):
+    with inference(encoder.model, device, choose_dtype(settings.precision, device)):
         for row, (tokens, features) in zip(rows, read(encoder, corpus, rows), strict=True):
             if not tokens.isfinite().all():
                 raise RetlabError(f"{encoder.name} gives tokens that aren't finite. Check its weights, or use float32.")

@@ -43,7 +43,7 @@ from retlab.stats.bootstrap import Estimate, mean_of
 from retlab.stats.metrics import Metrics, Weights, ranking
 from retlab.workflows.datasets import run_inputs
 from retlab.workflows.evaluation_grid import by_dataset, resampling_of
-from retlab.workflows.features import Features, features_of
+from retlab.workflows.features import Features
 from retlab.workflows.jobs import run_job
 from retlab.workflows.pretraining import PretrainingSession
 from retlab.workflows.run_sources import encoder_names
@@ -104,7 +104,7 @@ class TrainingSearch:
             )
         for caution in self.cautions:
             warn(caution)
-        self.start = validation.measure(self._features(start))
+        self.start = validation.measure(validation.features(self.cluster, start))
         if MACRO_AUROC not in self.start:
             raise UserError("Trials are ranked by AUROC, and no task has two classes in its validation photographs.")
         say(
@@ -129,10 +129,6 @@ class TrainingSearch:
         paired = self._paired_scores(trials)
         return training_findings(self.space, candidates, self.start, self.metric, paired, " ".join(sentences))
 
-    def _features(self, encoder: Encoder) -> Features:
-        train = self.space.base.train
-        return features_of(self.cluster, encoder, self.validation.corpus, train.device, train.precision)
-
     def _paired_scores(self, trials: Sequence[Trial]) -> PairedScores:
         start, scores = self._score("start", lambda: starting_encoder(self.space.base)), {}
         with progress_bar("Bootstrapping", len(trials)) as advance:
@@ -147,7 +143,7 @@ class TrainingSearch:
         """A trial's last probe left its features in the cache, so only the probes are fitted again."""
         file, plan = self._predictions(name), self.validation.plan
         if not file.is_file():
-            file.write_table(_validation_predictions(plan, self._features(load())))
+            file.write_table(_validation_predictions(plan, self.validation.features(self.cluster, load())))
         return _macro_auroc(plan, file.read_table())
 
     def _predictions(self, name: str) -> Location:

@@ -34,7 +34,7 @@ from retlab.stats.metrics import PRIMARY, measure
 from retlab.tracking import Tracker, mlflow_name
 from retlab.workflows.evaluation import run_evaluation
 from retlab.workflows.evaluation_grid import by_dataset, needed_photographs
-from retlab.workflows.features import Features, features_of, remember_features
+from retlab.workflows.features import Features, features_of, probe_precision, remember_features
 
 MACRO_AUROC = "validation/macro_auroc"
 HELD_OUT_SHARE = 1 / 3  # of the patients of a dataset that has no `val` split
@@ -89,6 +89,10 @@ class Validation:
         self._measured[weights] = self.measure(features)
         return self._measured[weights]
 
+    def features(self, cluster: Cluster, encoder: Encoder) -> Features:
+        options = self.plan.settings.features
+        return features_of(cluster, encoder, self.corpus, options.device, probe_precision(cluster, encoder, options))
+
     def measure(self, features: Features) -> dict[str, float]:
         spread = by_dataset(self.plan, features)
         defined: dict[str, list[tuple[Cohort, float]]] = defaultdict(list)
@@ -141,10 +145,7 @@ class Validation:
 
     def _merit(self, cluster: Cluster, encoder: Encoder) -> float | None:
         """Mean AUROC, or mean R² where all tasks are regressions."""
-        options = self.plan.settings.features
-        found = self._measured.get(encoder.fingerprint) or self.measure(
-            features_of(cluster, encoder, self.corpus, options.device, options.precision)
-        )
+        found = self._measured.get(encoder.fingerprint) or self.measure(self.features(cluster, encoder))
         return found.get(MACRO_AUROC, found.get("validation/macro_r2"))
 
     def _scores(self, cohort: Cohort, features: dict[str, Features]) -> dict[str, float]:

@@ -19,7 +19,7 @@ from safetensors.torch import load, save
 from retlab.cluster.connection import Cluster
 from retlab.cluster.on_device import map_rows, on_one_device
 from retlab.cluster.placement import Workload
-from retlab.config.section import Device, Precision
+from retlab.config.section import Device, FeaturePrecision
 from retlab.config.settings import MOST_MIXED
 from retlab.data.alterations import OtherCamera
 from retlab.data.corpus import Corpus
@@ -27,18 +27,17 @@ from retlab.data.read_plan import Indices
 from retlab.data.selection import Selection
 from retlab.encoders.adapting import adapted, vit_alone
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.joined import VIEWS, WIDEST_READOUT, JoinedNetwork, Parts
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.mixing import fit_mixing
-from retlab.encoders.precision import autocast, choose_dtype
+from retlab.encoders.precision import choose_dtype, inference
 from retlab.encoders.texture import fit_basis
 from retlab.encoders.timm_models import TimmEncoder, with_views
 from retlab.encoders.weights import Tensors
 from retlab.errors import UserError
 from retlab.io import workspace
 from retlab.io.records import fingerprint
-from retlab.workflows.features import Features, features_of, remember_features, settled_precision
+from retlab.workflows.features import Features, features_of, remember_features
 
 MOST_FOR_BASES = 256  # photographs
 MOST_ALTERED, ALTERED_SHARE = 192, 1 / 3  # the photographs that are read again, as by another camera
@@ -53,17 +52,13 @@ class ViewLearner:
     width: int  # of the mixed features
     seed: int
     device: Device
-    precision: Precision
+    precision: FeaturePrecision  # as `quickest_precision` has settled it
 
     def join(self, vit: Encoder, parts: Parts, lesions: Encoder | None) -> TimmEncoder:
         """An encoder of these parts, which shares `vit`'s weights."""
         unmixed = self._unmixed(vit, parts, lesions)
         unmixed = unmixed.inheriting(lesions.provenance) if lesions else unmixed
         return self._mixed(unmixed)
-
-    @property
-    def settled_precision(self) -> Precision:
-        return settled_precision(self.cluster, self.device, self.precision)
 
     def _unmixed(self, vit: Encoder, parts: Parts, lesions: Encoder | None) -> TimmEncoder:
         finder: Any = lesions.model if lesions else None
@@ -77,7 +72,7 @@ class ViewLearner:
     def _bases(self, reader: TimmEncoder) -> Tensors:
         """Each texture's directions."""
         sample = self._sample(MOST_FOR_BASES)
-        key = fingerprint([reader.fingerprint, self.settled_precision, sample.fingerprint.astype(str).tolist()])
+        key = fingerprint([reader.fingerprint, self.precision, sample.fingerprint.astype(str).tolist()])
         file = workspace.cache_folder() / f"textures/{key}.safetensors"
         if not file.is_file():
             work = functools.partial(_token_moments, reader.image_side(), sample, self.precision)
@@ -97,7 +92,7 @@ class ViewLearner:
         device = "cpu" if self.device == "mps" else self.device  # which has no eigenvalue solver
         ((mixing, mixed_features),) = on_one_device(self.cluster, work, device, "Mixing the views")
         encoder = with_views(unmixed, network.changed(mixing=mixing)).inheriting(self.selection.provenance)
-        remember_features(encoder.fingerprint, self.settled_precision, sample, mixed_features)
+        remember_features(encoder.fingerprint, self.precision, sample, mixed_features)
         return encoder
 
     def _sample(self, most: int) -> Corpus:
@@ -106,15 +101,14 @@ class ViewLearner:
         return corpus.take(np.random.default_rng(self.seed).permutation(len(corpus))[:most])
 
 
-@torch.no_grad()
 def _token_moments(
-    encoder: Encoder, corpus: Corpus, precision: Precision, rows: Indices, device: torch.device
+    encoder: Encoder, corpus: Corpus, precision: FeaturePrecision, rows: Indices, device: torch.device
 ) -> Tensors:
     network: Any = encoder.model.to(device)
-    dtype, found = choose_dtype(precision, device), []
-    for batch in encoder.batches(rows):
-        pixels = torch.tensor(encoder.stored_pixels(corpus, batch), device=device)
-        with autocast(device, dtype), fastest_attention(network, device, dtype):
+    found = []
+    with inference(network, device, choose_dtype(precision, device)):
+        for batch in encoder.batches(rows):
+            pixels = torch.tensor(encoder.stored_pixels(corpus, batch), device=device)
             found.append(network.moments(encoder.normalise(pixels)))
     return _summed(found)
 

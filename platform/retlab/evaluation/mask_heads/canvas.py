@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from retlab.data.masks.annotations import Mask
+from retlab.data.annotations import Mask
 
 CELL = 16  # the canvas's pixels to a token
 NOTHING = -30.0  # the logit outside the field of view

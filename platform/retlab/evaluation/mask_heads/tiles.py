@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retlab.data.annotations import read_annotated
 from retlab.data.corpus import Corpus
-from retlab.data.masks.annotations import read_annotated
 from retlab.evaluation.mask_heads.canvas import CELL, Canvas
 from retlab.evaluation.mask_heads.networks import enhanced
 from retlab.evaluation.tokens import StoredTokens
