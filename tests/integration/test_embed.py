@@ -5,6 +5,7 @@ import pytest
 import retlab
 from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
+from retlab.encoders.precision import DTYPES
 from retlab.io.storage import Location
 from retlab.workflows import features
 from support.models import tiny_vit
@@ -46,3 +47,16 @@ def test_cached_features_never_change(cluster, dataset, tmp_path, monkeypatch):
     found = features.features_of(cluster, encoder, corpus)
     np.testing.assert_array_equal(found[:8], first)
     np.testing.assert_array_equal(found[8:], 1)
+
+
+@pytest.mark.parametrize(
+    ("width", "asked", "used"), [(384, "auto", "int8"), (384, "float32", "float32"), (256, "auto", "float32")]
+)
+def test_a_cpu_without_bfloat16_embeds_a_vit_s_in_int8(dataset, tmp_path, monkeypatch, width, asked, used):
+    monkeypatch.setattr("retlab.encoders.precision.CPU_BFLOAT16_FLAGS", ())
+    monkeypatch.setattr(features, "has_fast_int8", lambda _: True)
+    encoder, options = tiny_vit(16, embed_dim=width, depth=1), {"features": {"precision": asked, "device": "cpu"}}
+    table = pq.read_table(retlab.embed(encoder, dataset, tmp_path / "features.parquet", overrides=options).out)
+    expected = encoder.embed_stored(Corpus.of([Dataset.open(Location.of(dataset))]), np.arange(48), DTYPES[used])
+    assert table.schema.metadata[b"retlab.precision"].decode() == used
+    np.testing.assert_allclose(table["features"].to_pylist(), expected, atol=2e-3)

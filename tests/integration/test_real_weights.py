@@ -25,6 +25,13 @@ def test_dinov2_small_matches_transformers(size):
     np.testing.assert_allclose(encoder.embed(eyes), expected.pooler_output, atol=1e-3)
 
 
+def test_dinov2_small_keeps_its_features_in_int8():
+    encoder = retlab.load_encoder("dinov2-small")
+    pixels = np.stack([encoder.preprocessing.pixels(synthetic_eye(seed, lesions=3).image) for seed in range(2)])
+    exact, rounded = (torch.tensor(encoder.embed_pixels(pixels, dtype)) for dtype in (torch.float32, torch.int8))
+    assert torch.cosine_similarity(exact, rounded).min() > 0.985
+
+
 def test_siglip_gives_transformers_own_logits():
     from transformers import PreTrainedTokenizerFast, SiglipImageProcessorPil, SiglipModel
 

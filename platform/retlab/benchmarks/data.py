@@ -115,8 +115,9 @@ def embed_row(setup: Setup) -> Speedup:
         (before,) = in_turns(lambda: model(images), rounds=3)
         cost = run_retlab(home, "embed", "--encoder", name, "--data", dataset.folder, "--out", home / "out.parquet")
         (after,) = in_turns(lambda: model(images), rounds=3)
-        features = Location.of(home / "out.parquet").read_table(["features"])["features"][: len(images)]
-        difference = relative_difference(features.to_pylist(), model(images).cpu())
-    title = f"embed, {name}, {count} photographs, {choose_dtype('auto', device)} on {device.type}"
+        table = Location.of(home / "out.parquet").read_table(["features"])
+        difference = relative_difference(table["features"][: len(images)].to_pylist(), model(images).cpu())
+    dtype = choose_dtype(table.schema.metadata[b"retlab.precision"].decode(), device)
+    title = f"embed, {name}, {count} photographs, {dtype} on {device.type}"
     ours, theirs = count / cost.seconds, 2 * len(images) / (before + after)
     return Speedup(title, "timm's float32 forward pass", ours, theirs, "images", difference)

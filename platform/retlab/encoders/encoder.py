@@ -23,9 +23,10 @@ from retlab.data.provenance import Provenance
 from retlab.data.read_ahead import read_ahead
 from retlab.data.read_plan import Indices
 from retlab.encoders.behaviour import trace
+from retlab.encoders.forward import is_vit
+from retlab.encoders.inference import Inference, Result
 from retlab.encoders.joined import JOINED, JoinedNetwork
 from retlab.encoders.origin import Origin
-from retlab.encoders.precision import inference
 from retlab.encoders.preprocessing import Preprocessing
 from retlab.encoders.readout import ReadOut
 from retlab.errors import UserError
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
     from retlab.data.augment import Augmentation
 
 BATCH_SIZES = {"cpu": 16, "cuda": 128, "mps": 32}
-FULL_SIZE, FULL_SIZE_CPU_BATCH = 224, 4  # the activations of more such photographs overflow a CPU's cache
+FULL_SIZE = 224
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,7 @@ class Encoder:
 
     def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
         """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
-        with inference(self.model, self.device, dtype):
-            return self._embed_batch(pixels)
+        return self._embed_batch(Inference(self.model, self.device, dtype), pixels)
 
     def embed_stored(
         self, corpus: Corpus, rows: Indices, dtype: torch.dtype, augmentation: Augmentation | None = None
@@ -85,9 +85,18 @@ class Encoder:
         """Features of a prepared dataset's photographs, read a batch at a time."""
         read = functools.partial(self.stored_pixels, corpus, augmentation=augmentation)
         fitted = read_ahead(read, self.batches(rows), self.device.type)
-        with inference(self.model, self.device, dtype):
-            batches = [self._embed_batch(pixels) for pixels in fitted]
-        return np.concatenate(batches or [self.embed([])])
+        inference = Inference(self.model, self.device, dtype)
+        return np.concatenate([self._embed_batch(inference, pixels) for pixels in fitted] or [self.embed([])])
+
+    def infer(
+        self, inference: Inference, compute: Callable[[Tensor], Result], pixels: NDArray[np.uint8]
+    ) -> list[Result]:
+        """`compute` of the normalised photographs: of them all at once, or of one part of them after another."""
+        images = self.normalise(torch.tensor(pixels, device=self.device))
+        if self.device.type == "cpu" and is_vit(self.backbone) and self.preprocessing.size >= FULL_SIZE:
+            return inference.side_by_side(compute, images)
+        with inference.on_this_thread():
+            return [compute(images)]
 
     def embed_on_all_workers(self, corpus: Corpus, rows: Indices, dtype: torch.dtype) -> NDArray[np.float32]:
         """Training workers hold the cluster's devices, so they share out the rows. Each gets all the features."""
@@ -102,8 +111,6 @@ class Encoder:
 
     def batches(self, rows: Indices) -> list[Indices]:
         size = BATCH_SIZES[self.device.type]
-        if self.device.type == "cpu" and self.preprocessing.size >= FULL_SIZE:
-            size = FULL_SIZE_CPU_BATCH
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def image_side(self) -> Encoder:
@@ -171,11 +178,11 @@ class Encoder:
         y, x, channel = np.indices((self.preprocessing.size,) * 2 + (3,))
         return np.asarray((x * x // 7 + y * (3 + channel) + x * y // 5) % 256, np.uint8)[None]
 
-    def _embed_batch(self, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        features = self._features(self.normalise(torch.tensor(pixels, device=self.device)))
-        if not isinstance(features, Tensor) or features.ndim != 2:
+    def _embed_batch(self, inference: Inference, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        parts = self.infer(inference, self._features, pixels)
+        if not isinstance(parts[0], Tensor) or parts[0].ndim != 2:
             raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
-        return features.float().cpu().numpy()
+        return torch.cat(parts).float().cpu().numpy()
 
     def _features(self, images: Tensor) -> Any:
         return self.model(images)

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
-from torch import nn
 
 from retlab.config.section import FeaturePrecision
-from retlab.encoders.fast_cpu import fastest_attention
-from retlab.encoders.int8 import Int8Layers
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "int8": torch.int8}
 CPU_BFLOAT16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
@@ -39,11 +33,3 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
         use_full_float32()  # for a model that the user has put on a GPU
     is_half = dtype in (torch.bfloat16, torch.float16)
     return torch.autocast(device.type, dtype if is_half else None, enabled=is_half)
-
-
-@contextlib.contextmanager
-def inference(network: nn.Module, device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Run `network` in this arithmetic, as fast as it goes, with no gradients."""
-    layers = Int8Layers() if dtype == torch.int8 else contextlib.nullcontext()
-    with torch.inference_mode(), autocast(device, dtype), fastest_attention(network, device, dtype), layers:
-        yield

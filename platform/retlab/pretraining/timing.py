@@ -18,8 +18,9 @@ from retlab.config.settings import MOST_MIXED, PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.inference import Inference
 from retlab.encoders.joined import INPUT, TEXTURED, WIDEST_READOUT, JoinedNetwork
-from retlab.encoders.precision import choose_dtype, inference
+from retlab.encoders.precision import choose_dtype
 from retlab.pretraining.lesion_training import train_network, untrained_network
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.schedules import Schedule
@@ -93,7 +94,7 @@ def _seconds_per_photograph_views(
         views.moments(images)
         lesions(images).cpu()
 
-    with inference(views, device, dtype):
+    with Inference(views, device, dtype).on_this_thread():
         return _median_seconds(read, device) / count
 
 

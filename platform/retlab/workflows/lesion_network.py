@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import cast
 
 import numpy as np
@@ -34,8 +35,7 @@ def cached_lesion_network(
     """It sees no label, so one serves every job on the same photographs. Jobs that need the same one take turns."""
     recorded = settings.recorded({"cluster", "prepare", "separate_patient_ids", "device"})
     recorded["lesions"] = settings.lesions.decisive()
-    photographs = selection.table.select(["fingerprint", "patient"]).sort_by("fingerprint")
-    inputs = {"settings": recorded, "photographs": fingerprint(photographs.to_pydict())}
+    inputs = {"settings": recorded, "photographs": fingerprint(sorted(selection.table["fingerprint"].to_pylist()))}
     folder = workspace.cache_folder() / f"lesions/{fingerprint(inputs)}"
 
     def work(_: Job) -> None:
@@ -45,7 +45,10 @@ def cached_lesion_network(
         encoder.save(folder / "encoder")
 
     run_job(folder, "run", inputs, work, wait=True)
-    return cast(TimmEncoder, load_encoder(folder)), list((folder / "losses.json").read_json())
+    cached = cast(TimmEncoder, load_encoder(folder))
+    # The job that trained it may have known the same photographs' patients by other IDs.
+    encoder = replace(cached, origin=replace(cached.origin, provenance=selection.provenance))
+    return encoder, list((folder / "losses.json").read_json())
 
 
 def train_lesion_network(

@@ -22,7 +22,8 @@ from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import vit_alone
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.precision import choose_dtype, inference
+from retlab.encoders.inference import Inference
+from retlab.encoders.precision import choose_dtype
 from retlab.encoders.tokens import tokens_and_features
 from retlab.errors import RetlabError
 from retlab.evaluation.mask_heads.canvas import Canvas
@@ -93,7 +94,7 @@ def _store(
 ) -> dict[int, Features]:
     encoder.model.to(device)
     embedded: dict[int, Features] = {}
-    with inference(encoder.model, device, choose_dtype(settings.precision, device)):
+    with Inference(encoder.model, device, choose_dtype(settings.precision, device)).on_this_thread():
         for row, (tokens, features) in zip(rows, read(encoder, corpus, rows), strict=True):
             if not tokens.isfinite().all():
                 raise RetlabError(f"{encoder.name} gives tokens that aren't finite. Check its weights, or use float32.")

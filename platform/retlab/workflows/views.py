@@ -27,10 +27,11 @@ from retlab.data.read_plan import Indices
 from retlab.data.selection import Selection
 from retlab.encoders.adapting import adapted, vit_alone
 from retlab.encoders.encoder import Encoder
+from retlab.encoders.inference import Inference
 from retlab.encoders.joined import VIEWS, WIDEST_READOUT, JoinedNetwork, Parts
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.mixing import fit_mixing
-from retlab.encoders.precision import choose_dtype, inference
+from retlab.encoders.precision import choose_dtype
 from retlab.encoders.texture import fit_basis
 from retlab.encoders.timm_models import TimmEncoder, with_views
 from retlab.encoders.weights import Tensors
@@ -105,11 +106,9 @@ def _token_moments(
     encoder: Encoder, corpus: Corpus, precision: FeaturePrecision, rows: Indices, device: torch.device
 ) -> Tensors:
     network: Any = encoder.model.to(device)
-    found = []
-    with inference(network, device, choose_dtype(precision, device)):
-        for batch in encoder.batches(rows):
-            pixels = torch.tensor(encoder.stored_pixels(corpus, batch), device=device)
-            found.append(network.moments(encoder.normalise(pixels)))
+    inference, found = Inference(network, device, choose_dtype(precision, device)), []
+    for batch in encoder.batches(rows):
+        found += encoder.infer(inference, network.moments, encoder.stored_pixels(corpus, batch))
     return _summed(found)
 
 
