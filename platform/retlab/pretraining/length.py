@@ -5,7 +5,7 @@ from __future__ import annotations
 from retlab.config.settings import TrainSettings
 
 MOST_EPOCHS = 4
-IMAGES_PER_CORE = 3300  # on which the default recipe trains in about half an hour, where the CPU lacks bfloat16
+IMAGES_PER_CORE = 2400  # with which the default recipe takes under an hour, even where the CPU lacks bfloat16
 
 
 def run_length(train: TrainSettings, photographs: int, cores: int | None) -> int:
