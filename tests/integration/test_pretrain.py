@@ -159,3 +159,9 @@ def test_a_moved_run_resumes_to_the_same_weights_and_logs_no_step_twice(run, sou
 def test_too_few_photographs_name_the_batch_that_fits(dataset):
     with pytest.raises(retlab.UserError, match=r"train\.batch_size=48"):
         retlab.pretrain("demo", dataset, overrides={"train.batch_size": 64})
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["demo", "demo-views"])
+def test_each_demo_gets_better(recipe, tmp_path):
+    assert retlab.pretrain(recipe, out=tmp_path / "run").validation["verdict"] == "better"

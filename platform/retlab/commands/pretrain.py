@@ -11,10 +11,11 @@ from retlab.cluster.connection import Cluster
 from retlab.cluster.shared_storage import require_shared
 from retlab.config.loading import Overrides, default_recipe, parse_overrides
 from retlab.config.settings import PretrainSettings
-from retlab.data.synthetic import cached_synthetic_photographs
+from retlab.data.synthetic import SyntheticTask, cached_synthetic_photographs
 from retlab.errors import UserError
 from retlab.io import workspace
-from retlab.io.records import existing_record, read_record
+from retlab.io.migrations import plain_demos_task
+from retlab.io.records import Record, existing_record, read_record
 from retlab.io.storage import Location, PathLike
 from retlab.reports.terminal import say
 from retlab.workflows.datasets import run_inputs
@@ -125,7 +126,7 @@ def pretrain(
 
             session = PretrainingSession(cluster, folder, settings, request.recipe_name)
         if not sources:
-            sources = [_synthetic_photographs(cluster, settings)]
+            sources = [_synthetic_photographs(cluster, settings, earlier)]
             if not labelled and recipes[0] in ("demo", "demo-views"):
                 labelled = sources
         datasets, probed = open_sources(cluster, sources, labelled, settings, earlier)
@@ -139,11 +140,13 @@ def pretrain(
     return PretrainResult(str(folder), **summary)
 
 
-def _synthetic_photographs(cluster: Cluster, settings: PretrainSettings) -> Location:
+def _synthetic_photographs(cluster: Cluster, settings: PretrainSettings, earlier: Record | None) -> Location:
+    """Their task is one that the start fails: the views find subtle lesions, and RetMAE alone where the disc is."""
     count, size = SUBTLE_DEMO if settings.views.join else DEMO
+    task: SyntheticTask = "subtle" if settings.views.join else plain_demos_task(earlier)
     say(f"No --data: using {count} synthetic images. They say nothing of real eyes.")
     require_shared(cluster, writes=[workspace.cache_folder()])
-    return cached_synthetic_photographs(workspace.cache_folder(), count, size, True, settings.views.join)
+    return cached_synthetic_photographs(workspace.cache_folder(), count, size, True, task)
 
 
 def _refuse_to_lengthen(folder: Location, settings: PretrainSettings) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from retlab.io.leases import sole_writer
 from retlab.io.storage import Location
 
+SyntheticTask = Literal["lesions", "subtle", "side"]
 FIELD_RADIUS = 0.47  # lengths are shares of the image's side
 OVERSAMPLING, SUBTLE_SCALE = 2, 0.35
 SPLIT_CYCLE = ("train",) * 8 + ("val",) * 3 + ("test",)
@@ -20,10 +22,11 @@ SPLIT_CYCLE = ("train",) * 8 + ("val",) * 3 + ("test",)
 
 @dataclass(frozen=True)
 class SyntheticEye:
-    """A generated image, and where its lesions are."""
+    """A generated image, where its lesions are, and which eye it is."""
 
     image: Image.Image
     lesion_mask: NDArray[np.bool_]  # [size, size]
+    side: str  # a right eye's disc is on the right
 
 
 def synthetic_eye(seed: int, size: int = 224, lesions: int = 0, lesion_scale: float = 1) -> SyntheticEye:
@@ -54,39 +57,43 @@ def synthetic_eye(seed: int, size: int = 224, lesions: int = 0, lesion_scale: fl
         lesion_mask |= opacity[..., 0] > 0.5
 
     pixels *= np.clip((FIELD_RADIUS - radius) * size, 0, 1)[..., None]
-    return SyntheticEye(Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8)), lesion_mask)
+    image = Image.fromarray((pixels.clip(0, 1) * 255).round().astype(np.uint8))
+    return SyntheticEye(image, lesion_mask, "left" if towards_macula > 0 else "right")
 
 
 def write_synthetic_photographs(
-    folder: Location, count: int, size: int = 224, held_out: bool = False, subtle: bool = False
+    folder: Location, count: int, size: int = 224, held_out: bool = False, task: SyntheticTask = "lesions"
 ) -> None:
     """Write images, half of them with lesions, and then `synthetic.csv`, which labels them.
 
-    With `held_out`, a quarter of the patients are for validation and a twelfth for testing. `subtle` lesions are few
-    and small, so that an untrained encoder misses them.
+    With `held_out`, a quarter of the patients are for validation and a twelfth for testing. An untrained encoder finds the usual
+    lesions, but misses `subtle` ones, and can't tell the eye's `side`.
     """
-    table = io.StringIO()
+    table, subtle = io.StringIO(), task == "subtle"
     rows = csv.writer(table)
-    rows.writerow(["image", "patient", "split", "synthetic_lesions"])
+    rows.writerow(["image", "patient", "split", "synthetic_side" if task == "side" else "synthetic_lesions"])
     for index in range(count):
         patient = index // 2
         lesions = (2 + index % 3 if subtle else 3 + index % 7) * (patient % 2)
         name = f"synthetic_{index:06d}.jpg"
         content = io.BytesIO()
-        synthetic_eye(index, size, lesions, SUBTLE_SCALE if subtle else 1).image.save(content, "JPEG", quality=92)
+        eye = synthetic_eye(index, size, lesions, SUBTLE_SCALE if subtle else 1)
+        eye.image.save(content, "JPEG", quality=92)
         (folder / name).write_bytes(content.getvalue())
-        rows.writerow([name, patient, SPLIT_CYCLE[patient // 2 % len(SPLIT_CYCLE)] if held_out else "", lesions])
+        split = SPLIT_CYCLE[patient // 2 % len(SPLIT_CYCLE)] if held_out else ""
+        rows.writerow([name, patient, split, eye.side if task == "side" else lesions])
     (folder / "synthetic.csv").write_text(table.getvalue())
 
 
 def cached_synthetic_photographs(
-    cache: Location, count: int, size: int, held_out: bool = False, subtle: bool = False
+    cache: Location, count: int, size: int, held_out: bool = False, task: SyntheticTask = "lesions"
 ) -> Location:
-    folder = cache / f"synthetic/{count}x{size}{'-split' * held_out}{'-subtle' * subtle}/synthetic"
+    ending = ("-split" if held_out else "") + ("" if task == "lesions" else f"-{task}")
+    folder = cache / f"synthetic/{count}x{size}{ending}/synthetic"
     if not (folder / "synthetic.csv").is_file():
         with sole_writer(folder.parent, wait=True):
             if not (folder / "synthetic.csv").is_file():
-                write_synthetic_photographs(folder, count, size, held_out, subtle)
+                write_synthetic_photographs(folder, count, size, held_out, task)
     return folder
 
 

@@ -15,7 +15,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -102,6 +102,11 @@ def refuse_refitted_model(validation: Location, record: Record | None, model: Lo
 def holds_out_patients(search: Record | None, has_trials: bool) -> bool:
     """A search that began before patients were held out goes on as it began, so that its trials stay comparable."""
     return not has_trials or bool(search and search.details.get("holds_out_patients"))
+
+
+def plain_demos_task(run: Record | None) -> Literal["lesions", "side"]:
+    """What the synthetic images of a run with no --data and no views are labelled for."""
+    return "lesions" if run and run.is_from_earlier_release else "side"
 
 
 # Who was trained on. The releases wrote no `provenance.parquet`, so it is put together from what they left.

@@ -194,6 +194,11 @@ LAYOUTS = {
         (FromTable("image", {"count": "synthetic_lesions", "patient": "patient", "split": "split"}),),
         {"lesions": Rule("count", ("no lesions", "lesions"), lambda count: int(count > 0))},
     ),
+    "synthetic-sides": Layout(
+        "retlab's synthetic images",
+        (FromTable("image", {"side": "synthetic_side", "patient": "patient", "split": "split"}),),
+        {"side": one_of("side", {"left eye": "left", "right eye": "right"}, "binary")},
+    ),
     "chase": Layout("CHASE_DB1", (FromNames(r"image_(?P<patient>\d\d)(?P<eye>[lr])\."),), masks=r"_(1st|2nd)ho\."),
     "idrid-lesions": Layout(
         "IDRiD's lesions", (FromNames(r"original images/[^/]*/idrid_\d\d\."),), masks="segmentation groundtruths/"
