@@ -14,7 +14,6 @@ from sklearn.metrics import roc_auc_score
 import retlab
 from retlab.data.dataset import Dataset
 from retlab.data.photographs import as_rgb_image
-from retlab.encoders.joined import INPUT
 from retlab.io.storage import Location
 from retlab.models.manifest import read_manifest
 from retlab.models.photographs import InputPhotograph
@@ -87,7 +86,8 @@ def test_predict_export_and_mlflow_give_the_reports_probabilities(fitted, clinic
         assert list(logged.predict(asked).spotted) == pytest.approx(list(reported.risk), abs=1e-4)
     session = onnxruntime.InferenceSession(retlab.export(result.model, "onnx", tmp_path / "m.onnx").out)
     manifest = read_manifest(Location.of(result.model))
-    pixels = np.stack([INPUT.pixels(InputPhotograph(file, Location.of(file)).read(manifest)[0]) for file in files])
+    images = [InputPhotograph(file, Location.of(file)).read(manifest)[0] for file in files]
+    pixels = np.stack([manifest.encoder.preprocessing.pixels(image) for image in images])
     exported = session.run(None, {"images": (pixels / 255).astype(np.float32).transpose(0, 3, 1, 2)})[0]
     assert exported[:, 1] == pytest.approx(list(reported.risk), abs=1e-3)
 

@@ -6,6 +6,7 @@ The set was made by commit ab6ba27, whose recipe `small` left the ViT alone. `an
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image
@@ -54,13 +55,21 @@ def prepare(scratch):
     retlab.prepare(scratch / "photos", "masked", masks=scratch / "masks")
 
 
+def write_textured_samples():
+    """With fewer directions than the tiny ViT is wide. Its last is only rounding error, which differs between CPUs."""
+    from retlab.encoders.textured import POOLINGS
+
+    POOLINGS.update({view: replace(pooling, directions=4) for view, pooling in POOLINGS.items()})
+    retlab.pretrain("small", "dataset", "textured-run", overrides=RUN)
+    retlab.fit("dataset", out="textured-fit", encoder="textured-run", overrides=FIT | {"choose.sizes": []})
+
+
 def write_samples():
     """Into the working folder, so that what they record of each other is a relative path."""
     with tempfile.TemporaryDirectory() as scratch:
         prepare(Path(scratch))
-    retlab.pretrain("small", "dataset", "textured-run", overrides=RUN)
+    write_textured_samples()
     retlab.fit("dataset", out="joined-fit", overrides=FIT | JOINED)
-    retlab.fit("dataset", out="textured-fit", encoder="textured-run", overrides=FIT | {"choose.sizes": []})
     retlab.evaluate("textured-run/start", "masked", "segmentation", protocol="segment", overrides=SEGMENT)
     for file in list(Path().rglob("*")):
         if file.suffix in (".html", ".png", ".svg", ".pdf"):  # large, and retlab never reads them

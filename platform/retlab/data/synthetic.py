@@ -66,8 +66,8 @@ def write_synthetic_photographs(
 ) -> None:
     """Write images, half of them with lesions, and then `synthetic.csv`, which labels them.
 
-    With `held_out`, a quarter of the patients are for validation and a twelfth for testing. An untrained encoder finds the usual
-    lesions, but misses `subtle` ones, and can't tell the eye's `side`.
+    With `held_out`, a quarter of the patients are for validation and a twelfth for testing.
+    An untrained encoder finds the usual lesions, but misses `subtle` ones, and can't tell the eye's `side`.
     """
     table, subtle = io.StringIO(), task == "subtle"
     rows = csv.writer(table)

@@ -50,6 +50,7 @@ def fit_basis(moments: Tensor, kept: int) -> Tensor:
     """[B, D, d]: the tokens' principal directions, half whitened, so that the strongest don't drown the rest."""
     moments = moments.double() / moments[:, :1, :1]
     variances, directions = torch.linalg.eigh(moments[:, 1:, 1:] - moments[:, 1:, :1] * moments[:, :1, 1:])
-    variances = variances.maximum(1e-6 * variances[:, -1:] + 1e-12)  # a final norm leaves one direction with none
+    variances = variances.maximum(1e-6 * variances[:, -1:] + 1e-12)
+    kept = min(kept, variances.shape[1] - 1)  # a final norm leaves one direction with nothing but rounding error
     basis: Tensor = (directions / variances[:, None] ** 0.25)[..., -kept:].float().contiguous()
     return basis

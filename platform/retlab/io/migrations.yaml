@@ -35,6 +35,8 @@ recipes:
 # The changes that turn today's built-in search spaces into ab6ba27's.
 spaces:
   hmi_weight: {search.recipe: small-vit, search.score_on: cross-validation, train.steps: 50, export.ema: false}
+  recipe: {search.score_on: cross-validation}
+  teachers: {search.score_on: cross-validation}
 
 # Of `lesions` and of `fit`.
 defaults:

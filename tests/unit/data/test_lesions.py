@@ -52,7 +52,7 @@ def test_a_file_changes_adds_and_drops_kinds_and_isnt_needed_again(tmp_path):
     file.unlink()
     assert resolve(PretrainSettings, None, settings.model_dump()).decisive() == settings.decisive()
     assert list(settings.decisive()["lesions"]["spot"]["radius"]) == [12, 12]
-    assert "lesions" not in load_recipe("demo").decisive()
+    assert "dot" not in load_recipe("demo").decisive()["lesions"]
 
 
 @pytest.mark.parametrize(

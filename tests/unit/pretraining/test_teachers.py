@@ -103,7 +103,7 @@ def test_a_rows_lesions_follow_from_its_epoch_and_key_and_lie_in_the_patches_tha
         ({"loss.teachers.big.weight": 2}, "loss.teachers.big.encoder="),
         ({"loss.teachers.big.encoder": "dinov2-bse"}, "Did you mean 'dinov2-base'"),
         ({"loss.teachers.big.encoder": "start,image_size=50"}, r"image_size of 'start,image_size=50' .* whole patches"),
-        (ALONE | {"loss.teachers.big.encoder": "start", "train.accumulation": 8}, "loss.teachers compares"),
+        (ALONE | {"loss.teachers.big.encoder": "start", "train.accumulation": 8}, "needs two photographs"),
         ({"loss.custom.teacher_big.objective": "mine:Mine"}, "can't name a term"),
         ({"loss.aux_encoder": "start,image_size=64", "loss.aux_image_size": 48}, "leave loss.aux_image_size unset"),
     ],

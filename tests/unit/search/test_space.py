@@ -41,6 +41,8 @@ def test_every_shipped_space_loads():
         "data_efficiency": 21,
         "hmi_weight": 4,
         "terms": 7,
+        "recipe": 18,
+        "teachers": 60,
     }
 
 
