@@ -122,7 +122,12 @@ def quality_of(cluster: Cluster, corpus: Corpus) -> list[Quality]:
 
 
 def _measure_quality(corpus: Corpus) -> list[Quality]:
-    return [measure_quality(decode_stored(stored)) for stored in corpus.read(np.arange(len(corpus)))]
+    """As `prepare` measured it, where the dataset holds that."""
+    rows = np.arange(len(corpus))
+    measured = corpus.read(rows, "quality")
+    if all(measured):
+        return [Quality(*fields) for fields in measured]
+    return [measure_quality(decode_stored(stored)) for stored in corpus.read(rows)]
 
 
 def publish(job: Job, findings: StudyFindings, model: Location, pretraining: Location | None = None) -> Summary:
