@@ -99,7 +99,7 @@ def on_whom(findings: StudyFindings, assessment: Assessment) -> str:
         if site_model and isinstance(site_model.threshold, float):
             threshold = f" It calls a photograph positive above a risk of {percent(expit(site_model.threshold))}."
         return (
-            f"A copy of the model was recalibrated on {cohort.name}, and is in the folder `model`.{threshold} "
+            f"A copy of the model was recalibrated on {cohort.name}, and is in the folder “model”.{threshold} "
             "Here each photograph is scored out of fold, by recalibrations that didn't see its patient."
         )
     label = f" There, the label is {cohort.labels.name}." if cohort.labels.name != findings.model.task.name else ""
