@@ -49,6 +49,7 @@ def test_the_teacher_is_the_starts_views_and_the_encoder_is_the_trained_vits(run
     torch.testing.assert_close(encoder.model.lesions.state_dict(), teacher.model.lesions.state_dict())
 
 
+@pytest.mark.exhaustive
 def test_it_is_fine_tuned_and_exported(run, dataset, photographs, tmp_path):
     overrides = {"finetune.epochs": 1, "splits": {"folds": 2, "score_on": "validation"}, "report.draws": 100}
     retlab.evaluate(run.out, dataset, tmp_path / "tuned", protocol="finetune", overrides=overrides)
