@@ -232,7 +232,8 @@ class PretrainingSession:
 
         found = {name: features(teacher, train.precision) for name, teacher in self.teachers.items()}
         if loss.start_views_weight:
-            found[START_VIEWS] = principal_targets(features(self.views.of_start(), self.views.precision), loss)
+            of_views = features(self.views.of_start(), self.views.learner.precision)
+            found[START_VIEWS] = principal_targets(of_views, loss)
         targets = {name: np.zeros((len(corpus), rows.shape[1]), np.float32) for name, rows in found.items()}
         for name, rows in found.items():
             targets[name][used] = rows

@@ -31,8 +31,8 @@ class RunViews:
         views, train = settings.views, settings.train
         self.lesion_settings = LesionNetworkSettings.of_run(settings)
         seed = self.lesion_settings.seed
-        self.precision = quickest_precision(cluster, start, train.device, train.precision)
-        self.learner = ViewLearner(cluster, selection, views.features, seed, train.device, self.precision)
+        precision = quickest_precision(cluster, start, train.device, train.precision)
+        self.learner = ViewLearner(cluster, selection, views.features, seed, train.device, precision)
 
     @functools.cached_property
     def lesions(self) -> tuple[TimmEncoder, list[float]]:
