@@ -18,6 +18,8 @@ from retlab.io.storage import Location
 from retlab.pipeline.trials import quick_trials
 from retlab.pipeline.tune import run_trials
 from retlab.search.journal import Trial
+from retlab.search.space import load_space
+from retlab.workflows.training_search import TrainingSearch
 
 SPACE = """
 search: {recipe: demo}
@@ -135,6 +137,17 @@ def test_a_larger_share_of_the_data_only_adds_photographs(dataset):
     small, large, other = (set(everything.share(*how).corpus.fingerprint) for how in ((0.25, 0), (0.5, 0), (0.5, 1)))
     assert small < large != other
     assert (len(small), len(large)) == (12, 24)
+
+
+def test_the_teacher_is_learnt_once_before_the_trials(cluster, dataset, tmp_path, capsys):
+    views = {"views.lesion_steps": 3, "views.lesion_width": 2, "views.features": 8}
+    space = load_space("hmi_weight", {"search.recipe": "demo-views", "train.batch_size": 8} | views)
+    search = TrainingSearch(cluster, space, [Dataset.open(Location.of(dataset))], [], Location.of(tmp_path), True)
+    search.trainable()
+    assert "Training the lesion network 3/3" in capsys.readouterr().err
+    search.trainable()
+    assert not re.search("Training|Embedding", capsys.readouterr().err)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_filter_search_without_masks_says_how_to_add_them(dataset, tmp_path):

@@ -121,7 +121,7 @@ class PretrainingSession:
 
     def train(self, job: Job, schedule: Schedule) -> Summary:
         """Train the ViT, and leave it in `encoder/`."""
-        selection, corpus, resources = self.selection, self.selection.corpus, self.resources
+        corpus, resources = self.selection.corpus, self.resources
         hardware = self._reserve(schedule, corpus)
         memory = functools.partial(memory_on_gpu, self.settings, self.start, self.teachers)
         settings = fitted_to_gpus(self.settings, resources.workers, hardware, job.record, memory)
@@ -133,12 +133,7 @@ class PretrainingSession:
         if not self.resuming:
             say(forecast(self.cluster, schedule, resources, self.start, self.teachers, corpus))
 
-        plan = ReadPlan(corpus.row_groups(), settings.seed, train.batch_size, train.accumulation)
-        used = plan.photographs_used(schedule.steps)
-        # A trial run of a few steps learns its views from the few photographs that it sees.
-        seen = selection.take(used) if 2 * len(used) < len(corpus) else selection
-        self.views = RunViews(self.cluster, self.folder, settings, seen, self.start)
-        targets = self._targets(corpus, used)
+        plan, targets = self._plan_and_targets(schedule)
         corpus = held_in_memory(corpus, reads=self.summary["images_seen"])
         probed = self.validation.corpus if self.validation else None
         shared = Shared(corpus), Shared(plan), Shared(targets), Shared(probed)
@@ -148,6 +143,20 @@ class PretrainingSession:
             log = TrainingLog(self.folder, settings, self.summary, self.validation, tracked, advance)
             run_workers(self.cluster, work, log, resources, self.folder, train.max_failures)
         return self.summary
+
+    def cache_teachers(self) -> None:
+        """Do only what comes before the first step, which runs with these teachers then find in the cache."""
+        self.start.save(self.folder / "start")
+        self._plan_and_targets(self.schedule())
+
+    def _plan_and_targets(self, schedule: Schedule) -> tuple[ReadPlan, Targets]:
+        settings, corpus = schedule.settings, self.selection.corpus
+        plan = ReadPlan(corpus.row_groups(), settings.seed, settings.train.batch_size, settings.train.accumulation)
+        used = plan.photographs_used(schedule.steps)
+        # A run of a few steps learns its views from the few photographs that it sees.
+        seen = self.selection.take(used) if 2 * len(used) < len(corpus) else self.selection
+        self.views = RunViews(self.cluster, self.folder, settings, seen, self.start)
+        return plan, self._targets(corpus, used)
 
     def _learn_views_alone(self, job: Job) -> None:
         """The summary's hardware is the lesion network's, which is all that is trained."""

@@ -117,6 +117,7 @@ class TrainingSearch:
         )
 
     def trainable(self) -> Trainable:
+        self._cache_teachers()
         return training_trials(functools.partial(_trial, self.shared), self.at_once)
 
     def findings(self, candidates: Sequence[RankedCandidate]) -> SearchFindings:
@@ -128,6 +129,20 @@ class TrainingSearch:
         trials = [trial for candidate in shown_candidates(self.space, candidates) for trial in candidate.trials]
         paired = self._paired_scores(trials)
         return training_findings(self.space, candidates, self.start, self.metric, paired, " ".join(sentences))
+
+    def _cache_teachers(self) -> None:
+        """The first trial's. Trials that begin together would each compute them, unseen and on one worker."""
+        space, shared = self.space, self.shared
+        settings = space.settings(space.rows[0] if space.rows else {}, space.seeds[0])
+        selection = shared.selection.share(settings.train.data_fraction, settings.seed)
+        has_teachers = settings.loss.start_views_weight or settings.loss.aux_weight or settings.loss.teachers
+        if not has_teachers or len(selection.corpus) < settings.train.batch_size:
+            return
+        scratch = self.folder / "teachers"
+        session = PretrainingSession(self.cluster, scratch, settings, space.options.recipe, _Relay(), shared.resources)
+        session.selection = selection
+        session.cache_teachers()
+        scratch.remove()
 
     def _paired_scores(self, trials: Sequence[Trial]) -> PairedScores:
         start, scores = self._score("start", lambda: starting_encoder(self.space.base)), {}
@@ -199,7 +214,7 @@ def _trial(shared: _TrialInputs, trial: Trial) -> Report:
 
 def _pretrain(trial: Trial, shared: _TrialInputs) -> Report:
     settings = shared.space.settings(trial.values, trial.seed)
-    folder, relay = shared.folder / trial.name, _Relay(trial)
+    folder, relay = shared.folder / trial.name, _Relay(trial.mlflow_run_id)
     begun_with = selection_of_run(folder, shared.datasets)
     selection = begun_with or shared.selection.share(settings.train.data_fraction, trial.seed)
     count, note = len(selection.corpus), ""
@@ -222,8 +237,8 @@ def _pretrain(trial: Trial, shared: _TrialInputs) -> Report:
 class _Relay:
     """A trial's stand-in for MLflow. It sends metrics to the search's driver, and leaves pictures in the folder."""
 
-    def __init__(self, trial: Trial) -> None:
-        self.id = trial.mlflow_run_id or ""
+    def __init__(self, mlflow_run_id: str | None = None) -> None:
+        self.id = mlflow_run_id or ""
         self.midway_step: int | None = None
         self.scores: dict[str, float] = {}  # the newest, which Tune's last result must hold too
 
