@@ -101,7 +101,7 @@ class SearchFigures:
             for index, (others, line) in enumerate(self._lines(key).items()):
                 xs = [place(candidate.values[key]) + index * LINES_APART for candidate in line]
                 ys = [scores(candidate) for candidate in line]
-                axis.plot(xs, list(map(np.mean, ys)), "o-", color=colour(index), markersize=4, label=others or "mean")
+                axis.plot(xs, list(map(np.mean, ys)), "o-", color=colour(index), markersize=4, label=others)
                 axis.fill_between(xs, list(map(min, ys)), list(map(max, ys)), color=colour(index), alpha=0.15, lw=0)
                 if not metric and (paired := self.findings.paired):
                     _intervals(axis, xs, list(map(paired.gain, line)), reference, colour(index))
@@ -123,7 +123,7 @@ class SearchFigures:
             if zero.values[key] == 0:
                 xs = [place(candidate.values[key]) + index * LINES_APART for candidate in line]
                 ys = [candidate.mean - zero.mean for candidate in line]
-                axis.plot(xs, ys, "o-", color=colour(index), markersize=4, label=others or "mean")
+                axis.plot(xs, ys, "o-", color=colour(index), markersize=4, label=others)
                 _intervals(axis, xs[1:], [paired.gain(candidate, zero) for candidate in weighted], 0, colour(index))
         axis.axhline(0, color="black", linestyle=":", linewidth=1, label=f"{_symbol(key)} = 0")
         axis.set(ylabel=f"AUROC gained over {_symbol(key)} = 0")
@@ -134,9 +134,15 @@ class SearchFigures:
         lines = defaultdict(list)
         levels = self._levels(key)
         for candidate in sorted(self.candidates, key=lambda candidate: levels.index(candidate.values[key])):
-            others = (f"{_symbol(k)} = {shown(value)}" for k, value in candidate.values.items() if k != key)
-            lines[", ".join(others)].append(candidate)
+            lines[self._other_settings(candidate, key)].append(candidate)
         return {others: line for others, line in sorted(lines.items()) if len(line) > 1} or lines
+
+    def _other_settings(self, candidate: RankedCandidate, key: str) -> str:
+        others = {other: value for other, value in candidate.values.items() if other != key}
+        if self.space.is_ablation:
+            others = {other: value for other, value in others.items() if value != self.space.own_value(other)}
+        label = ", ".join(f"{_symbol(other)} = {shown(value)}" for other, value in others.items())
+        return label or ("the rest as in the recipe" if self.space.is_ablation else "mean")
 
     def _cells(self, axis: Any, across: str, up: str) -> None:
         """The best candidate of each cell, coloured by its distance from the reference."""

@@ -82,7 +82,7 @@ def _drawings(
     drawings = {"sensitivity": figures.sensitivity(), "history": figures.history(trials)}
     if len(space.keys) == 1 and len(tasks) > 1:
         drawings["by_task"] = figures.by_task(tasks)
-    if len(space.keys) > 1:
+    if len(space.keys) > 1 and not space.is_ablation:
         weights = list(filter(weighted_term, space.keys))
         by_importance = sorted(space.keys, key=lambda key: -shares.get(key, 0))
         drawings["heat_map"] = figures.heat_map(*(weights if len(weights) == 2 else by_importance[:2]))

@@ -42,7 +42,13 @@ class Space:
     @property
     def has_lines(self) -> bool:
         """Whether figures can join the candidates that differ in one setting."""
-        return bool(self.rows) and len(self.keys) <= MOST_KEYS_FOR_LINES
+        return bool(self.rows) and (len(self.keys) <= MOST_KEYS_FOR_LINES or self.is_ablation)
+
+    @property
+    def is_ablation(self) -> bool:
+        """Whether it tries many settings, but each row changes only one or two of the recipe's."""
+        changes = [sum(value != self.own_value(key) for key, value in row.items()) for row in self.rows]
+        return len(self.keys) > MOST_KEYS_FOR_LINES and 0 < max(changes, default=0) < MOST_KEYS_FOR_LINES
 
     @property
     def seeds(self) -> tuple[int, ...]:

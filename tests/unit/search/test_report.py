@@ -51,6 +51,17 @@ def test_a_sweep_of_one_seed_has_paired_intervals_and_only_a_clear_gain_wins(tmp
     assert gained[0] == pytest.approx(over_zero, abs=4e-4)
 
 
+def test_an_ablation_gives_each_terms_share_with_its_interval():
+    space, random = load_space("terms"), np.random.default_rng(0)
+    scores = random.normal(0.7, 0.02, (len(space.rows), 400))
+    trials = [Trial(number, row, 0, "finished", scores[number].mean()) for number, row in enumerate(space.rows)]
+    paired = PairedScores(mean_over_patients(np.zeros(400)), dict(enumerate(map(mean_over_patients, scores))))
+    recipe = next(row for row in candidate_rows(space, rank(trials), paired) if row["score"] == trials[0].score)
+    for without, term in enumerate(("hmi", "start_views", "lesions", "reconstruction"), 1):
+        found = recipe[f"gain_of_{term}_ci_low"], recipe[f"gain_of_{term}_ci_high"]
+        assert found == pytest.approx(ttest_rel(scores[0], scores[without]).confidence_interval(), abs=4e-4)
+
+
 def test_a_data_efficiency_report_draws_each_task_and_keeps_notes_as_text(tmp_path):
     space = load_space("data_efficiency")
     names = ["validation/macro_auroc", "validation/macro_auprc", "validation/a/dr/auroc", "validation/b/amd/auroc"]

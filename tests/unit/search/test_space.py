@@ -40,7 +40,7 @@ def test_every_shipped_space_loads():
         "ablation": 12,
         "data_efficiency": 21,
         "hmi_weight": 4,
-        "terms": 7,
+        "terms": 8,
         "recipe": 18,
         "teachers": 60,
     }
