@@ -105,6 +105,17 @@ def test_validate_repeats_the_external_test_and_leaves_out_what_the_model_saw(fi
         retlab.validate(result.model, elsewhere, tmp_path / "w", task="grade")
 
 
+def test_an_external_cohort_is_read_in_the_precision_of_the_fit(clinic, elsewhere, tmp_path, monkeypatch):
+    monkeypatch.setattr("retlab.encoders.precision.CPU_BFLOAT16_FLAGS", ())
+    monkeypatch.setattr("retlab.workflows.features.has_fast_int8", lambda _: True)
+    monkeypatch.setenv("RETLAB_HOME", str(tmp_path))
+    options = {"encoder": tiny_vit(16, embed_dim=384, depth=1), "external": elsewhere}
+    auto = {"features": {"precision": "auto", "device": "cpu"}}
+    result = retlab.fit(clinic, "finding", tmp_path / "study", overrides=QUICK | auto, **options)
+    assert read_manifest(Location.of(result.model)).encoder.precision == "int8"
+    assert [cache.name.split("-")[-1] for cache in (tmp_path / "cache/features").iterdir()] == ["int8"]
+
+
 def test_validate_says_how_darkened_photographs_differ(fitted, elsewhere, tmp_path):
     for index, file in enumerate(sorted((Path(elsewhere).parent / "photos").iterdir())[:8]):
         (folder := tmp_path / "night" / ["clear", "spotted"][index % 2]).mkdir(parents=True, exist_ok=True)

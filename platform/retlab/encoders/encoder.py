@@ -77,7 +77,17 @@ class Encoder:
 
     def embed_pixels(self, pixels: NDArray[np.uint8], dtype: torch.dtype = torch.float32) -> NDArray[np.float32]:
         """uint8 [N, S, S, 3], already fitted to the input size, to [N, D]."""
-        return self._embed_batch(Inference(self.model, self.device, dtype), pixels)
+        return self.embed_batch(self.inference(dtype), pixels)
+
+    def inference(self, dtype: torch.dtype) -> Inference:
+        """For many calls of `embed_batch`, with the weights and the device as they are now."""
+        return Inference(self.model, self.device, dtype)
+
+    def embed_batch(self, inference: Inference, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
+        parts = self.infer(inference, self._features, pixels)
+        if not isinstance(parts[0], Tensor) or parts[0].ndim != 2:
+            raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
+        return torch.cat(parts).float().cpu().numpy()
 
     def embed_stored(
         self, corpus: Corpus, rows: Indices, dtype: torch.dtype, augmentation: Augmentation | None = None
@@ -85,8 +95,8 @@ class Encoder:
         """Features of a prepared dataset's photographs, read a batch at a time."""
         read = functools.partial(self.stored_pixels, corpus, augmentation=augmentation)
         fitted = read_ahead(read, self.batches(rows), self.device.type)
-        inference = Inference(self.model, self.device, dtype)
-        return np.concatenate([self._embed_batch(inference, pixels) for pixels in fitted] or [self.embed([])])
+        inference = self.inference(dtype)
+        return np.concatenate([self.embed_batch(inference, pixels) for pixels in fitted] or [self.embed([])])
 
     def infer(
         self, inference: Inference, compute: Callable[[Tensor], Result], pixels: NDArray[np.uint8]
@@ -177,12 +187,6 @@ class Encoder:
         """A fixed picture [1, S, S, 3], by whose features an encoder is recognised."""
         y, x, channel = np.indices((self.preprocessing.size,) * 2 + (3,))
         return np.asarray((x * x // 7 + y * (3 + channel) + x * y // 5) % 256, np.uint8)[None]
-
-    def _embed_batch(self, inference: Inference, pixels: NDArray[np.uint8]) -> NDArray[np.float32]:
-        parts = self.infer(inference, self._features, pixels)
-        if not isinstance(parts[0], Tensor) or parts[0].ndim != 2:
-            raise UserError(f"The model of '{self.name}' must return one tensor of features, [N, D].")
-        return torch.cat(parts).float().cpu().numpy()
 
     def _features(self, images: Tensor) -> Any:
         return self.model(images)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 
 from retlab.data.decoding import Unreadable
 from retlab.data.quality import QUALITY_COLUMNS, measure_quality
+from retlab.encoders.inference import Inference
 from retlab.models.model import Model
 from retlab.models.photographs import InputPhotograph
 from retlab.stats.bootstrap import Floats
@@ -42,14 +42,14 @@ def columns_of(model: Model) -> list[str]:
     return [*LEADING, *_class_columns(model), *TRAILING, *_quality_columns(model), *_threshold_cells(model)]
 
 
-def predict_batch(model: Model, photographs: Sequence[InputPhotograph], dtype: torch.dtype) -> list[Prediction]:
+def predict_batch(model: Model, photographs: Sequence[InputPhotograph], inference: Inference) -> list[Prediction]:
     predictions = [_opened(photograph, model) for photograph in photographs]
     readable = [(prediction, prediction.image) for prediction in predictions if prediction.image]
     if not readable:
         return predictions
 
     pixels = np.stack([model.encoder.preprocessing.pixels(image) for _, image in readable])
-    features = model.encoder.embed_pixels(pixels, dtype)
+    features = model.encoder.embed_batch(inference, pixels)
     features = model.encoder.project(features) if model.projected else features
     all_logits, distances = model.head.logits(features), model.familiarity.distance(features)
 

@@ -32,10 +32,10 @@ class PhotographModel:
         paths = table["path"] if "path" in table else table.to_numpy().ravel()
         photographs = [InputPhotograph(str(path), Location.of(str(path))) for path in paths]
         dtype = choose_dtype(self.model.manifest.encoder.precision, torch.device("cpu"))
-        rows = []
+        inference, rows = self.model.encoder.inference(dtype), []
         for start in range(0, len(photographs), BATCH_SIZES["cpu"]):
             batch = photographs[start : start + BATCH_SIZES["cpu"]]
-            rows += [prediction.row for prediction in predict_batch(self.model, batch, dtype)]
+            rows += [prediction.row for prediction in predict_batch(self.model, batch, inference)]
         return pd.DataFrame(rows, columns=columns_of(self.model)).drop(columns=["heatmaps", "model"])
 
 

@@ -69,7 +69,7 @@ def features_of(
     """[photographs, D], in the corpus's order. Only what the cache lacks is computed."""
     key = fingerprint([encoder.fingerprint, repr(augmentation)]) if augmentation else encoder.fingerprint
     known = _read_cache(_cache(key, precision), corpus.fingerprint)
-    if (settled := settled_precision(cluster, device, precision)) != precision:
+    if (settled := _settled_precision(cluster, device, precision)) != precision:
         known |= _read_cache(_cache(key, settled), corpus.fingerprint)
     missing = corpus.take(np.flatnonzero([digest not in known for digest in corpus.fingerprint])).distinct()
     if len(missing):
@@ -79,7 +79,7 @@ def features_of(
     return np.stack([known[digest] for digest in corpus.fingerprint])
 
 
-def settled_precision(cluster: Cluster, device: Device, precision: FeaturePrecision) -> FeaturePrecision:
+def _settled_precision(cluster: Cluster, device: Device, precision: FeaturePrecision) -> FeaturePrecision:
     """`auto` becomes `float32` where that is what it means, so that jobs which ask for either share a cache."""
     cpus_use_float32 = choose_dtype("auto", torch.device("cpu")) == torch.float32
     if precision == "auto" and cpus_use_float32 and own_device(device) == "cpu" and cluster.is_local():
@@ -90,8 +90,8 @@ def settled_precision(cluster: Cluster, device: Device, precision: FeaturePrecis
 def quickest_precision(
     cluster: Cluster, encoder: Encoder, device: Device, precision: FeaturePrecision
 ) -> FeaturePrecision:
-    """As `settled_precision`, but a CPU without bfloat16 takes int8 for a ViT-S, whose scores are known to bear it."""
-    settled = settled_precision(cluster, device, precision)
+    """As `_settled_precision`, but a CPU without bfloat16 takes int8 for a ViT-S, whose scores are known to bear it."""
+    settled = _settled_precision(cluster, device, precision)
     is_vit_s = is_timm_vit(encoder.backbone) and encoder.backbone.embed_dim == VIT_S_WIDTH
     if (precision, settled) == ("auto", "float32") and is_vit_s and has_fast_int8(torch.device("cpu")):
         return "int8"

@@ -45,9 +45,9 @@ class LabelPredictor:
     def __call__(self, places: Indices, device: torch.device) -> list[Prediction]:
         self.model.encoder.model.to(device)
         dtype = choose_dtype(self.settings.precision or self.model.manifest.encoder.precision, device)
-        predictions = []
+        inference, predictions = self.model.encoder.inference(dtype), []
         for batch in self.model.encoder.batches(places):
-            for prediction in predict_batch(self.model, [self.photographs[place] for place in batch], dtype):
+            for prediction in predict_batch(self.model, [self.photographs[place] for place in batch], inference):
                 if self.pictures and prediction.image and prediction.logits is not None:
                     names = self._draw(self.pictures, prediction.photograph.path, prediction.image, prediction.logits)
                     prediction.row["heatmaps"] = "; ".join(names)

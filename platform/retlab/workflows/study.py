@@ -38,7 +38,7 @@ from retlab.reports.study_tables import all_tables
 from retlab.reports.study_text import summary_lines
 from retlab.reports.terminal import progress_bar, warn
 from retlab.stats.metrics import PRIMARY
-from retlab.workflows.features import features_of
+from retlab.workflows.features import features_of, quickest_precision
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.result_tracking import LoggedResult, track_results
 
@@ -90,7 +90,9 @@ def score_external(cluster: Cluster, model: Model, plan: StudyPlan, name: str) -
     manifest, dataset, how = model.manifest, plan.datasets[name], plan.settings.features
     rows = plan.rows(name, tested_only=True)
     corpus = Corpus.of([dataset]).take(rows)
-    precision = how.precision if "precision" in how.model_fields_set else manifest.encoder.precision
+    precision = manifest.encoder.precision
+    if "precision" in how.model_fields_set:
+        precision = quickest_precision(cluster, model.encoder, how.device, how.precision)
     features = features_of(cluster, model.encoder, corpus, how.device, precision)
     features = model.encoder.project(features) if model.projected else features
     return ScoredCohort(

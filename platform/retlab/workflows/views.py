@@ -27,7 +27,6 @@ from retlab.data.read_plan import Indices
 from retlab.data.selection import Selection
 from retlab.encoders.adapting import adapted, vit_alone
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.inference import Inference
 from retlab.encoders.joined import VIEWS, WIDEST_READOUT, JoinedNetwork, Parts
 from retlab.encoders.lesion_network import LesionNetwork
 from retlab.encoders.mixing import fit_mixing
@@ -106,7 +105,7 @@ def _token_moments(
     encoder: Encoder, corpus: Corpus, precision: FeaturePrecision, rows: Indices, device: torch.device
 ) -> Tensors:
     network: Any = encoder.model.to(device)
-    inference, found = Inference(network, device, choose_dtype(precision, device)), []
+    inference, found = encoder.inference(choose_dtype(precision, device)), []
     for batch in encoder.batches(rows):
         found += encoder.infer(inference, network.moments, encoder.stored_pixels(corpus, batch))
     return _summed(found)
