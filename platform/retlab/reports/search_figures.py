@@ -140,7 +140,7 @@ class SearchFigures:
     def _other_settings(self, candidate: RankedCandidate, key: str) -> str:
         others = {other: value for other, value in candidate.values.items() if other != key}
         if self.space.is_ablation:
-            others = {other: value for other, value in others.items() if value != self.space.own_value(other)}
+            others = self.space.changes(others)
         label = ", ".join(f"{_symbol(other)} = {shown(value)}" for other, value in others.items())
         return label or ("the rest as in the recipe" if self.space.is_ablation else "mean")
 

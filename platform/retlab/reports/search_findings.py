@@ -8,7 +8,6 @@ from typing import Any
 
 from retlab.config.loss_weights import terms_in_use, weighted_term
 from retlab.reports.formats import with_interval
-from retlab.search.journal import shown
 from retlab.search.ranking import PairedScores, RankedCandidate
 from retlab.search.space import Space
 
@@ -42,10 +41,9 @@ def training_findings(
     best = candidates[0]
     gain = paired.gain(best)
     won = gain is not None and gain.interval()[0] > 0
-    values = ", ".join(f"{key}={shown(value)}" for key, value in best.values.items())
     spread = "on one seed" if best.sd is None else f"± {best.sd:.3f} (SD of {len(best.scores)} seeds)"
     sentences = [
-        f"The best candidate is {values}, with validation AUROC {best.mean:.3f} {spread}.",
+        f"The best candidate is {space.describe(best.values)}, with validation AUROC {best.mean:.3f} {spread}.",
         f"The starting encoder has {start[metric]:.3f}.",
     ]
     if gain:
@@ -56,7 +54,9 @@ def training_findings(
         sentences.append("No candidate clearly beat the start.")
     else:
         sentences.append("No candidate beat the start.")
-    answer = " ".join([*sentences, *zero_weight_notes(space, candidates).values()])
+    if not space.is_ablation:  # whose figure says it of each term
+        sentences += zero_weight_notes(space, candidates).values()
+    answer = " ".join(sentences)
     return SearchFindings(
         answer, method, "Validation macro AUROC", start[metric], "starting encoder", won, start, paired
     )

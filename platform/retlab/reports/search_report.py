@@ -111,7 +111,10 @@ def _ranked(space: Space, candidate: RankedCandidate, findings: SearchFindings) 
 
     lost = f" ({candidate.lost} lost)" if candidate.lost else ""
     row = {"Trials": ", ".join(str(trial.number) for trial in candidate.trials) + lost}
-    row |= {key: shown(candidate.values[key]) for key in space.keys}
+    if space.is_ablation:
+        row["Changes"] = space.describe(candidate.values)
+    else:
+        row |= {key: shown(candidate.values[key]) for key in space.keys}
     row[findings.label] = f"{candidate.mean:.4f}"
     if findings.paired:
         gain = findings.paired.gain(candidate)
@@ -119,5 +122,6 @@ def _ranked(space: Space, candidate: RankedCandidate, findings: SearchFindings) 
         row["SD over seeds"] = "" if candidate.sd is None else f"{candidate.sd:.4f}"
         row |= {title: f"{mean(name):.4f}" for name, title in OTHER_METRICS.items() if name in findings.start}
         row["Photographs"] = f"{mean('photographs'):.0f}"
-        row["Loss terms"] = " + ".join(terms_in_use(space.settings(candidate.values)))
+        if not space.is_ablation:
+            row["Loss terms"] = " + ".join(terms_in_use(space.settings(candidate.values)))
     return row

@@ -16,6 +16,7 @@ from retlab.errors import UserError
 from retlab.io import migrations, workspace
 from retlab.io.records import flatten
 from retlab.io.storage import Location, PathLike
+from retlab.search.journal import shown
 
 PACKAGE = Path(__file__).parents[1]
 SHIPPED = PACKAGE / "tune_spaces" if (PACKAGE / "tune_spaces").is_dir() else PACKAGE.parents[1] / "tune_spaces"
@@ -47,8 +48,8 @@ class Space:
     @property
     def is_ablation(self) -> bool:
         """Whether it tries many settings, but each row changes only one or two of the recipe's."""
-        changes = [sum(value != self.own_value(key) for key, value in row.items()) for row in self.rows]
-        return len(self.keys) > MOST_KEYS_FOR_LINES and 0 < max(changes, default=0) < MOST_KEYS_FOR_LINES
+        most_changes = max((len(self.changes(row)) for row in self.rows), default=0)
+        return len(self.keys) > MOST_KEYS_FOR_LINES and 0 < most_changes < MOST_KEYS_FOR_LINES
 
     @property
     def seeds(self) -> tuple[int, ...]:
@@ -63,6 +64,14 @@ class Space:
 
     def own_value(self, key: str) -> Any:
         return value_of(self.base, key)
+
+    def changes(self, values: Values) -> Values:
+        """Those that differ from the recipe's own."""
+        return {key: value for key, value in values.items() if value != self.own_value(key)}
+
+    def describe(self, values: Values) -> str:
+        named = self.changes(values) if self.is_ablation else values
+        return ", ".join(f"{key}={shown(value)}" for key, value in named.items()) or "the recipe as it is"
 
     def is_whole(self, key: str) -> bool:
         bounds = self.ranges[key]

@@ -60,6 +60,7 @@ def test_an_ablation_gives_each_terms_share_with_its_interval():
     for without, term in enumerate(("hmi", "start_views", "lesions", "reconstruction"), 1):
         found = recipe[f"gain_of_{term}_ci_low"], recipe[f"gain_of_{term}_ci_high"]
         assert found == pytest.approx(ttest_rel(scores[0], scores[without]).confidence_interval(), abs=4e-4)
+    assert list(map(space.describe, space.rows[:2])) == ["the recipe as it is", "loss.hmi_weight=0"]
 
 
 def test_a_data_efficiency_report_draws_each_task_and_keeps_notes_as_text(tmp_path):
