@@ -1,5 +1,7 @@
 """Each row of `retlab benchmark` at a tiny size. A ratio means something only if both sides agree. Nothing is timed."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,9 @@ import torch
 import retlab
 from retlab.benchmarks.commands import run_retlab
 from retlab.benchmarks.inputs import SIZES, Sizes
+from retlab.benchmarks.judge import Judge
 from retlab.benchmarks.timing import relative_difference
+from retlab.data.dataset import Dataset
 from retlab.io.storage import Location
 from support import PROJECT
 from support.models import tiny_vit
@@ -27,7 +31,8 @@ SAMPLES = PROJECT / "tests/samples/format-1"
 @pytest.fixture(autouse=True)
 def _tiny_sizes(tmp_path, monkeypatch):
     tiny_vit().save(Location.of(tmp_path / "tiny"))
-    sizes = Sizes(8, 4, 4, str(tmp_path / "tiny"), camera_files=2, draws=100, critic_batch=60, scale=(60, 70, 80))
+    small = {"camera_files": 2, "draws": 100, "critic_batch": 60, "lesion_steps": 2, "scale": (60, 70, 80)}
+    sizes = Sizes(8, 4, 4, str(tmp_path / "tiny"), **small)
     for device in SIZES:
         monkeypatch.setitem(SIZES, device, sizes)
 
@@ -65,6 +70,23 @@ def test_a_row_agrees_with_its_baseline(work, tolerance, capsys):
 )
 def test_a_row_with_nothing_to_compare_runs(work, said):
     assert said in str(row(work))
+
+
+@pytest.mark.exhaustive
+def test_the_default_fit_is_timed_with_the_commands_that_use_its_model(dataset):
+    said = retlab.benchmark(data=dataset, work="fit")
+    assert re.findall(r"(\w+), with the joined views, 48 photographs", said) == ["fit", "embed", "predict"]
+
+
+def test_a_race_is_judged_on_training_patients_that_neither_side_learns_from(clinic):
+    dataset = Dataset.open(Location.of(clinic))
+    judge, rows = Judge(dataset, 39), {row["row"]: row for row in dataset.manifest.to_pylist()}  # of one shard
+    scored, others = ([rows[row] for row in corpus.row] for corpus in (judge.scored, judge.others))
+    assert (len(scored), len(others)) == (39, 40)  # the other eye of the last patient is on neither side
+    assert {row["split"] for row in scored + others} == {"train"}
+    assert {row["patient"] for row in scored}.isdisjoint(row["patient"] for row in others)
+    with pytest.raises(retlab.UserError, match="10 photographs of each class"):
+        Judge(dataset, 12)
 
 
 def test_the_rows_for_a_gpu_are_rehearsed_on_the_cpu(monkeypatch):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from retlab.benchmarks import data as data_rows
-from retlab.benchmarks import kernels, race, scale, search, training
+from retlab.benchmarks import kernels, models, race, scale, search, training
 from retlab.benchmarks.inputs import Setup
 from retlab.cluster.local_ray import local_capacity
 from retlab.config.loading import Overrides
@@ -30,6 +30,7 @@ TABLE: dict[str, Row] = {  # by their names for --work
     "stream": data_rows.stream_row,
     "prepare": data_rows.prepare_row,
     "embed": data_rows.embed_row,
+    "fit": models.fit_rows,
     "bootstrap": kernels.bootstrap_row,
     "critic": kernels.critic_row,
 }

@@ -14,6 +14,7 @@ from PIL import Image
 
 from retlab.cluster.connection import Cluster
 from retlab.config.common import PrepareSettings
+from retlab.config.lesion_network import NetworkSettings
 from retlab.config.loading import Overrides, load_recipe, resolve
 from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
@@ -39,6 +40,7 @@ class Sizes:
     camera_files: int = 4000
     draws: int = 10_000
     critic_batch: int = 768
+    lesion_steps: int = NetworkSettings().steps
     scale: tuple[int, int, int] = (500, 5_000, 50_000)  # the first gives each job's start-up
 
 

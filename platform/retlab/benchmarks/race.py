@@ -1,112 +1,134 @@
-"""The time to a better encoder: the default recipe, beside lightly-train's distillation.
+"""The gain after equal times: the default recipe's plain ViT, beside lightly-train's distillation.
 
+The two run at once, each on half of the cores, so that a drift in the machine's speed falls on both.
 lightly-train is no dependency of retlab's. It runs in an environment of its own, with its usage reporting off.
 """
 
 from __future__ import annotations
 
+import itertools
+import json
 import os
 import shutil
+import sys
 import tempfile
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import GroupKFold, cross_val_predict
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 
 from retlab.benchmarks.commands import run_process, run_retlab
 from retlab.benchmarks.inputs import Setup
-from retlab.cluster.connection import Cluster
+from retlab.benchmarks.judge import Judge
 from retlab.cluster.local_ray import environment
-from retlab.data.corpus import Corpus
-from retlab.data.dataset import Dataset
-from retlab.data.selection import select_for_pretraining
 from retlab.encoders.encoder import Encoder
 from retlab.encoders.loading import load_encoder
 from retlab.errors import UserError
 from retlab.io.storage import Location
 from retlab.reports.formats import with_interval
 from retlab.reports.terminal import aligned
-from retlab.stats.bootstrap import Estimate, bootstrap
-from retlab.stats.metrics import Weights, ranking
-from retlab.workflows.features import features_of
 
 START, TEACHER, BATCH = "dinov2-small", "dinov2-base", 16
-SCORED, FOLDS, C, DRAWS = 1200, 5, 0.003, 2000
+MINUTES, LEARNT_FROM, SCORED = 30, 1024, 1200
+TIMED_STEPS = 4  # from which lightly-train's speed is known
 QUIET = {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "LIGHTLY_TRAIN_POSTHOG_KEY": "", "NO_ALBUMENTATIONS_UPDATE": "1"}
 DISTIL = """
-import sys, lightly_train, timm, torch
+import sys, time, lightly_train, timm, torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 home, run, batch = sys.argv[1:]
 student, teacher = (timm.create_model(f"local-dir:{home}/{name}", pretrained=True) for name in ("start", "teacher"))
+ends = []
+register_optimizer_step_post_hook(lambda *_: ends.append(time.perf_counter()))
 lightly_train.pretrain(
     out=f"{run}/out", data=f"{run}/photos", model=student, method="distillation", method_args={"teacher": teacher},
     epochs=1, batch_size=int(batch), num_workers=1, loggers={"tensorboard": None}, callbacks={"model_checkpoint": None},
 )
-torch.save(student.state_dict(), f"{run}/student.pt")
+step_seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
+torch.save({"weights": student.state_dict(), "step_seconds": step_seconds}, f"{run}/student.pt")
 """
 
 
+@dataclass(frozen=True)
+class Run:
+    """One whole command of one side."""
+
+    side: str
+    steps: int
+    seconds: float
+    step_seconds: float
+    encoder: Encoder
+
+    @property
+    def seconds_of_setting_up(self) -> float:
+        return self.seconds - self.steps * self.step_seconds
+
+    @property
+    def steps_that_fill_the_race(self) -> int:
+        return max(self.steps, int((60 * MINUTES - self.seconds_of_setting_up) / self.step_seconds))
+
+
 def race_lightly_train(setup: Setup) -> str:
-    """Whole runs of a quarter of the steps, and of all of them. No test photograph is read."""
     if not (python := shutil.which(os.environ.get("RETLAB_LIGHTLY_PYTHON", ""))):
         raise UserError("Set RETLAB_LIGHTLY_PYTHON to the Python of an environment that has lightly-train and timm.")
-    dataset, steps = setup.datasets[0], setup.steps
-    judge, corpus = Judge(dataset), select_for_pretraining([dataset]).corpus
-    with tempfile.TemporaryDirectory() as scratch:
-        home, runs = Path(scratch), []
-        for folder, name in (("start", START), ("teacher", TEACHER)):
-            load_encoder(name).save(Location.of(home / folder))  # type: ignore[attr-defined]
-        for length in sorted({max(1, steps // 4), steps}):
-            runs += [("lightly-train", length, *_distil(python, home, corpus, length))]
-            run = home / f"retlab-{length}"
-            cost = run_retlab(home, "pretrain", "--data", dataset.folder, f"--set=train.steps={length}", "--out", run)
-            runs += [("retlab", length, cost.seconds, load_encoder(run))]
-    start, rows = judge.macro_auroc(load_encoder(START)), [["", f"Steps of {BATCH}", "Seconds", "Gain in macro AUROC"]]
-    for name, length, seconds, encoder in sorted(runs, key=lambda run: run[:2]):
-        gain = judge.macro_auroc(encoder) - start
-        rows.append([name, str(length), f"{seconds:.0f}", with_interval(gain.value, *gain.interval(), "+.3f")])
-    return f"{aligned(rows)}\n{START} scores {start.value:.3f}, cross-validated on {len(judge.rows)} photographs."
+    if sys.platform != "linux" or len(cores := sorted(os.sched_getaffinity(0))) < 2:
+        raise UserError("The race gives each side its own cores, which needs Linux and at least two.")
+    judge, half = Judge(setup.datasets[0], SCORED), len(cores) // 2
+    start = judge.macro_auroc(load_encoder(START))
+    jpegs = judge.others.read(np.arange(min(LEARNT_FROM, len(judge.others))))
+    variables = QUIET | {"OMP_NUM_THREADS": str(half), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryDirectory() as scratch, environment(variables), ThreadPoolExecutor(2) as sides:
+        ours = sides.submit(_retlab_runs, Path(scratch, "retlab"), jpegs, cores[:half])
+        theirs = sides.submit(_lightly_run, Path(scratch, "lightly"), jpegs, cores[-half:], python)
+        runs = [*ours.result(), theirs.result()]
+
+    gains = [judge.macro_auroc(run.encoder) - start for run in runs]
+    rows = [["", f"Steps of {BATCH}", "Minutes", "Gain in macro AUROC", "Minus lightly-train's"]]
+    for run, gain in zip(runs, gains, strict=True):
+        figures = [with_interval(each.value, *each.interval(), "+.3f") for each in (gain, gain - gains[-1])]
+        rows.append([run.side, str(run.steps), f"{run.seconds / 60:.1f}", *figures])
+    rows[-1][-1] = ""
+    method = f"Each side had {half} of the cores, and {len(jpegs)} photographs."
+    return f"{aligned(rows)}\n{method} {START} scores {start.value:.3f} on {len(judge.scored)} others."
 
 
-class Judge:
-    """A logistic probe of each binary task, in folds by patient, on some of the training photographs."""
+def _retlab_runs(home: Path, jpegs: list[bytes], cores: list[int]) -> list[Run]:
+    """The shortest run that reads every photograph's views, then one that fills the race.
 
-    def __init__(self, dataset: Dataset) -> None:
-        tasks = [task for task in dataset.tasks.values() if task.kind == "binary"]
-        if not tasks:
-            raise UserError(f"{dataset.name} has no binary task on which to measure a gain.")
-        truth = np.hstack([task.targets(dataset.manifest) for task in tasks])
-        usable = np.flatnonzero((dataset.manifest["split"].to_numpy() != "test") & ~np.isnan(truth).any(1))
-        order = np.random.default_rng(0).permutation(dataset.units.max() + 1)[dataset.units[usable]]
-        self.rows = np.sort(usable[np.argsort(order, kind="stable")[:SCORED]])
-        self.corpus, self.truth = Corpus.of([dataset]).take(self.rows), truth[self.rows]
-        self.units = np.unique(dataset.units[self.rows], return_inverse=True)[1]
-
-    def macro_auroc(self, encoder: Encoder) -> Estimate:
-        with Cluster() as cluster:
-            features = features_of(cluster, encoder, self.corpus)
-        probe = make_pipeline(StandardScaler(), LogisticRegression(C=C, class_weight="balanced"))
-        options = {"groups": self.units, "cv": GroupKFold(FOLDS), "method": "decision_function"}
-        logits = np.column_stack([cross_val_predict(probe, features, label, **options) for label in self.truth.T])
-        return bootstrap(
-            lambda counts: ranking("multilabel", self.truth, logits, Weights(counts, self.units)),
-            int(self.units.max()) + 1,
-            DRAWS,
-            seed=0,
-        )["auroc"]
+    The second finds the views in the cache, so it is charged the first one's time for them.
+    """
+    os.sched_setaffinity(0, cores)  # of this thread, and what it starts
+    _write_photographs(home / "photos", jpegs, len(jpegs))
+    short = _pretrain(home, len(jpegs) // BATCH // 2 + 1)
+    full = _pretrain(home, short.steps_that_fill_the_race)
+    return [short, replace(full, seconds=full.seconds + short.seconds_of_setting_up)]
 
 
-def _distil(python: str, home: Path, corpus: Corpus, steps: int) -> tuple[float, Encoder]:
-    """Its seconds, and its encoder. Like retlab, it sees each photograph once."""
-    (photos := home / f"lightly-{steps}/photos").mkdir(parents=True)
-    for number, stored in enumerate(corpus.read(np.random.default_rng(0).permutation(len(corpus))[: steps * BATCH])):
-        (photos / f"{number}.jpg").write_bytes(stored)
-    with environment(QUIET):
-        seconds = run_process(home, python, "-c", DISTIL, home, photos.parent, BATCH).seconds
-    encoder = load_encoder(START)
-    encoder.model.load_state_dict(torch.load(photos.parent / "student.pt"))
-    return seconds, replace(encoder, name="lightly-train's encoder")
+def _pretrain(home: Path, steps: int) -> Run:
+    run, settings = home / f"run-{steps}", [f"--set=train.steps={steps}", "--set=views.join=false"]
+    seconds = run_retlab(home, "pretrain", "--data", home / "photos", "--out", run, *settings).seconds
+    images_per_second = json.loads((run / "summary.json").read_text())["images_per_second"]
+    return Run("retlab", steps, seconds, BATCH / images_per_second, load_encoder(run))
+
+
+def _lightly_run(home: Path, jpegs: list[bytes], cores: list[int], python: str) -> Run:
+    os.sched_setaffinity(0, cores)
+    for folder, name in (("start", START), ("teacher", TEACHER)):
+        load_encoder(name).save(Location.of(home / folder))  # type: ignore[attr-defined]
+    timed = _distil(python, home, home / "timed", jpegs, TIMED_STEPS)
+    return _distil(python, home, home / "full", jpegs, timed.steps_that_fill_the_race)
+
+
+def _distil(python: str, home: Path, run: Path, jpegs: list[bytes], steps: int) -> Run:
+    _write_photographs(run / "photos", jpegs, steps * BATCH)  # its length is given in epochs
+    seconds = run_process(home, python, "-c", DISTIL, home, run, BATCH).seconds
+    encoder, saved = load_encoder(START), torch.load(run / "student.pt")
+    encoder.model.load_state_dict(saved["weights"])
+    return Run("lightly-train", steps, seconds, saved["step_seconds"], replace(encoder, name="lightly-train's encoder"))
+
+
+def _write_photographs(folder: Path, jpegs: list[bytes], count: int) -> None:
+    folder.mkdir(parents=True)
+    for number, jpeg in enumerate(itertools.islice(itertools.cycle(jpegs), count)):
+        (folder / f"{number}.jpg").write_bytes(jpeg)
