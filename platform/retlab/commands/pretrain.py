@@ -17,6 +17,7 @@ from retlab.io import workspace
 from retlab.io.migrations import plain_demos_task
 from retlab.io.records import Record, existing_record, read_record
 from retlab.io.storage import Location, PathLike
+from retlab.reports.formats import count_of
 from retlab.reports.terminal import say
 from retlab.workflows.datasets import run_inputs
 from retlab.workflows.jobs import run_job
@@ -68,7 +69,8 @@ class PretrainResult:
         opened_by = ", which `retlab ui` opens" if tracking.is_on_this_machine() else ""
         faults = f"Warning: {self.skipped_steps} steps were skipped as not finite.\n" if self.skipped_steps else ""
         faults += f"Warning: the features had collapsed at step {self.collapsed_at}.\n" if self.collapsed_at else ""
-        trained = f"Trained {self.steps} steps on {self.photographs} {kind}, at {self.images_per_second:.1f} images/s."
+        steps = count_of(self.steps, "step")
+        trained = f"Trained {steps} on {self.photographs} {kind}, at {self.images_per_second:.1f} images/s."
         joined = f"Learnt further views from {self.photographs} {kind}, and left the ViT as it was."
         return (
             f"{trained if self.steps else joined}\n"

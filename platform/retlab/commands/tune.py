@@ -14,6 +14,7 @@ from retlab.errors import UserError
 from retlab.io import migrations, workspace
 from retlab.io.records import existing_record, read_record
 from retlab.io.storage import Location, PathLike
+from retlab.reports.formats import count_of
 from retlab.search.journal import Journal
 from retlab.search.space import Space, as_earlier_releases_loaded, load_space
 from retlab.workflows.jobs import run_job
@@ -51,7 +52,7 @@ class TuneResult:
 
     def __str__(self) -> str:
         states = ", ".join(f"{count} {state}" for state, count in self.states.items())
-        lines = [f"{self.trials} trials: {states}.", self.answer, f"Report: {self.out}/report.html"]
+        lines = [f"{count_of(self.trials, 'trial')}: {states}.", self.answer, f"Report: {self.out}/report.html"]
         if self.won:
             lines.append(f"Use it: retlab pretrain --recipe {self.recipe} --data ...")
         return "\n".join(lines)

@@ -21,6 +21,11 @@ def thousands(value: int) -> str:
     return f"{value:,}"
 
 
+def count_of(count: int, noun: str) -> str:
+    """1 step, or 2 steps."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def percent(share: float | None, spec: str = ".1f") -> str:
     """81.2%, of a share between 0 and 1. The spec "g" suits a setting: 90%."""
     return f"{100 * share:{spec}}%" if _is_defined(share) else UNDEFINED

@@ -20,6 +20,7 @@ from retlab.io.records import Record
 from retlab.pretraining.memory import MemoryUse, fitting_accumulation, weigh
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.timing import Speed, measure_speed
+from retlab.reports.formats import count_of
 from retlab.reports.terminal import say, warn
 from retlab.workflows.features import quickest_precision
 
@@ -79,7 +80,7 @@ def forecast(
     settings, steps = schedule.settings, schedule.steps
     epochs = round(steps * settings.train.batch_size / len(corpus), 1)
     length = (
-        f"The run has {steps:,} steps of {settings.train.batch_size} photographs: "
+        f"The run has {count_of(steps, 'step')} of {settings.train.batch_size} photographs: "
         f"{epochs:g} passes over the {len(corpus):,}."
     )
     if steps * settings.train.batch_size < LEAST_IMAGES_WORTH_TIMING:
@@ -111,4 +112,4 @@ def speed_on(
 
 def roughly(seconds: float) -> str:
     minutes = max(1, round(seconds / 60))
-    return f"{minutes} minute{'s' * (minutes > 1)}" if minutes < 120 else f"{minutes / 60:,.1f} hours"
+    return count_of(minutes, "minute") if minutes < 120 else f"{minutes / 60:,.1f} hours"
