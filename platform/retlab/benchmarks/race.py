@@ -1,6 +1,6 @@
 """The gain after equal times: the default recipe's plain ViT, beside lightly-train's distillation.
 
-The two run at once, each on half of the cores, so that a drift in the machine's speed falls on both.
+The two run at once, each on half of the cores. Each makes a short run, whose speed gives the length of its full one.
 lightly-train is no dependency of retlab's. It runs in an environment of its own, with its usage reporting off.
 """
 
@@ -61,12 +61,9 @@ class Run:
     encoder: Encoder
 
     @property
-    def seconds_of_setting_up(self) -> float:
-        return self.seconds - self.steps * self.step_seconds
-
-    @property
     def steps_that_fill_the_race(self) -> int:
-        return max(self.steps, int((60 * MINUTES - self.seconds_of_setting_up) / self.step_seconds))
+        spare_seconds = 60 * MINUTES - self.seconds
+        return self.steps + max(1, int(spare_seconds / self.step_seconds))
 
 
 def race_lightly_train(setup: Setup) -> str:
@@ -94,15 +91,12 @@ def race_lightly_train(setup: Setup) -> str:
 
 
 def _retlab_runs(home: Path, jpegs: list[bytes], cores: list[int]) -> list[Run]:
-    """The shortest run that reads every photograph's views, then one that fills the race.
-
-    The second finds the views in the cache, so it is charged the first one's time for them.
-    """
+    """The shortest run that reads every photograph's views, then one that fills the race."""
     os.sched_setaffinity(0, cores)  # of this thread, and what it starts
     _write_photographs(home / "photos", jpegs, len(jpegs))
     short = _pretrain(home, len(jpegs) // BATCH // 2 + 1)
-    full = _pretrain(home, short.steps_that_fill_the_race)
-    return [short, replace(full, seconds=full.seconds + short.seconds_of_setting_up)]
+    shutil.rmtree(home / "cache")
+    return [short, _pretrain(home, short.steps_that_fill_the_race)]
 
 
 def _pretrain(home: Path, steps: int) -> Run:
