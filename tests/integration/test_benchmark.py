@@ -80,8 +80,9 @@ def test_the_default_fit_is_timed_with_the_commands_that_use_its_model(dataset):
 
 def test_a_race_is_judged_on_training_patients_that_neither_side_learns_from(clinic):
     dataset = Dataset.open(Location.of(clinic))
-    judge, rows = Judge(dataset, 39), {row["row"]: row for row in dataset.manifest.to_pylist()}  # of one shard
-    scored, others = ([rows[row] for row in corpus.row] for corpus in (judge.scored, judge.others))
+    judge, rows = Judge(dataset, 39), {(row["shard"], row["row"]): row for row in dataset.manifest.to_pylist()}
+    places = (zip(corpus.shard, corpus.row, strict=True) for corpus in (judge.scored, judge.others))
+    scored, others = ([rows[place] for place in side] for side in places)
     assert (len(scored), len(others)) == (39, 40)  # the other eye of the last patient is on neither side
     assert {row["split"] for row in scored + others} == {"train"}
     assert {row["patient"] for row in scored}.isdisjoint(row["patient"] for row in others)
