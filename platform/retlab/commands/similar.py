@@ -29,6 +29,7 @@ from retlab.errors import UserError
 from retlab.io import workspace
 from retlab.io.records import existing_record, fingerprint, read_record
 from retlab.io.storage import FILE_FAULTS, Location, PathLike
+from retlab.reports.formats import count_of
 from retlab.reports.similar_report import ON_THE_PAGE, similar_report, similar_table
 from retlab.reports.spreadsheet import write_rows
 from retlab.workflows.datasets import open_data
@@ -45,7 +46,7 @@ class SimilarResult:
     unreadable: int
 
     def __str__(self) -> str:
-        lines = [f"Searched for {self.photographs} photograph{'s' * (self.photographs > 1)}."]
+        lines = [f"Searched for {count_of(self.photographs, 'photograph')}."]
         if self.unreadable:
             lines.append(f"  {self.unreadable} unreadable: the column `problem` says why.")
         return "\n".join([*lines, f"Page:  {self.out}/report.html", f"Table: {self.out}/similar.csv"])

@@ -102,7 +102,8 @@ class SearchSession:
         with progress_bar("Searching", max(self.space.trials, len(journal.trials))) as advance:
             progress = SearchProgress(self.space, objective.metric, journal, folder, tracker, parent, advance)
             try:
-                run_trials(objective.trainable(), progress, folder / "ray-tune")
+                if progress.remaining:  # making the trainable computes the teachers' features
+                    run_trials(objective.trainable(), progress, folder / "ray-tune")
             finally:
                 progress.close()
                 self._write_trials(journal.trials)
