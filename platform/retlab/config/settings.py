@@ -153,6 +153,8 @@ class LossSettings(Section):
     """Weight of finding [synthetic lesions](lesions.md), planted in the student's image."""
     lesions_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """Share of images that get lesions."""
+    lesions_amount_weight: NonNegativeFloat = 0
+    """Weight, within that term, of telling from [CLS] how much of each kind was planted."""
     start_views_weight: NonNegativeFloat = 0
     """Weight of predicting the features of the starting ViT's [joined views](pretraining.md#joined-views)."""
     start_views_components: PositiveInt = 128
@@ -218,7 +220,7 @@ class LossSettings(Section):
 
 
 class OptimizerSettings(Section):
-    """AdamW's rates and weight decay."""
+    """The rates and weight decay of AdamW, and of Muon."""
 
     lr: PositiveFloat = 3e-4
     """The encoder's peak rate."""
@@ -226,6 +228,8 @@ class OptimizerSettings(Section):
     """The peak rate of the decoder and critics. Unset, it is `lr`."""
     layer_decay: Annotated[float, Field(gt=0, le=1)] = 1
     """Factor on the rate for each encoder layer further from the output."""
+    muon_factor: NonNegativeFloat = 0
+    """Above 0, the matrices of the encoder's blocks follow Muon and not AdamW, at this many times their rate."""
     frozen_share: Annotated[float, Field(ge=0, lt=1)] = 0
     """Share of the encoder's first blocks that never train. The patch embedding is frozen with them."""
     freeze_encoder: Annotated[float, Field(ge=0, lt=1)] = 0

@@ -15,6 +15,9 @@ from retlab.pretraining.critic import Critic
 from retlab.pretraining.lesion_training import lesion_loss
 from retlab.pretraining.model import PretrainingModel
 from retlab.pretraining.objectives.base import Batch
+from retlab.pretraining.objectives.planted_lesions import planted_amounts
+from retlab.pretraining.objectives.view_distillation import AMOUNT_SCALE
+from retlab.pretraining.regression import RunningRidge
 
 
 def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
@@ -30,6 +33,7 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
     tokens, prefix = _encode(model.encoder, normalised("student_image"), visible), model.encoder.num_prefix_tokens
     student, terms = summary(model.encoder, tokens), {}
     side = _z_scored if settings.standardise_pairs else lambda features: features
+    scaled = student / (student.var(0, correction=0).mean() + 1e-6).sqrt()
 
     if part := parts.get("reconstruction"):
         decoder, embedded = part.decoder, part.decoder.embed(tokens)
@@ -61,10 +65,12 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
         terms["blocks"] = _squared_error(part.blocks_regression.head, student, torch.cat(each, 1))
     if part := parts.get("lesions"):
         terms["lesions"] = lesion_loss(part.lesion_head(tokens[:, prefix:]), take(batch["lesions"], visible))
+        if part.amount_ridge:
+            error = _ridge_error(part.amount_ridge, scaled, planted_amounts(batch))
+            terms["lesions"] = terms["lesions"] + settings.lesions_amount_weight * error
     if part := parts.get("start_views"):
-        target = batch["start_views"] - batch["start_views"].mean(0)
-        predicted = (student - student.mean(0)) @ part.views_ridge.head()
-        terms["start_views"] = (predicted - target).square().mean() / target.square().mean()
+        told = [AMOUNT_SCALE * planted_amounts(batch)] if "lesions" in parts else []
+        terms["start_views"] = _ridge_error(part.views_ridge, torch.cat([scaled, *told], 1), batch["start_views"])
     return torch.stack([settings.terms()[name].weight * loss for name, loss in terms.items()]).sum()
 
 
@@ -98,6 +104,10 @@ def plain_step(model: PretrainingModel, optimizer: torch.optim.Optimizer, batch:
 def _squared_error(head: torch.nn.Linear, student: Tensor, target: Tensor) -> Tensor:
     error: Tensor = (head(_z_scored(student)) - _z_scored(target)).square().mean()
     return error
+
+
+def _ridge_error(ridge: RunningRidge, student: Tensor, target: Tensor) -> Tensor:
+    return ((student - student.mean(0)) @ ridge.head() - (target - target.mean(0))).square().mean()
 
 
 def _z_scored(features: Tensor) -> Tensor:

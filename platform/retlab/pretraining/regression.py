@@ -8,7 +8,7 @@ from torch.nn.functional import mse_loss
 
 from retlab.distributed import gather
 
-RIDGE_PENALTY = 0.3  # as a share of the features' mean variance
+RIDGE_PENALTY = 1  # as a share of the features' mean variance
 REMEMBERED_PHOTOGRAPHS, LEAST_REMEMBERED_STEPS = 1024, 4
 
 
@@ -31,6 +31,12 @@ def standardised(features: Tensor) -> Tensor:
     return centred / (gather(centred.square().mean(0, keepdim=True)).mean(0) + 1e-6).sqrt()
 
 
+def unit_scaled(features: Tensor) -> Tensor:
+    """Centred rows [n, D] whose mean variance is 1, so that shrinking them can't lower a loss."""
+    centred = _centred(features.float())
+    return centred / (gather(centred.square().mean()[None]).mean() + 1e-6).sqrt()
+
+
 class RunningRidge(nn.Module):
     """A linear head that isn't trained, but solved for at each step, from the photographs of the steps before.
 
@@ -47,12 +53,11 @@ class RunningRidge(nn.Module):
         self._unlearnt: list[tuple[Tensor, Tensor]] = []  # this step's passes
 
     def forward(self, student: Tensor, target: Tensor) -> Tensor:
-        """This worker's rows [n, D] and [n, C] to the share of the target's variance that is left unexplained."""
+        """This worker's rows [n, D] and [n, C] to the mean squared error."""
         with torch.autocast(student.device.type, enabled=False):
             student, target = _centred(student.float()), _centred(target.float())
-            all_targets = gather(target)
-            self._unlearnt.append((gather(student.detach()), all_targets))
-            return mse_loss(student @ self.head(), target) / (all_targets.square().mean() + 1e-6)
+            self._unlearnt.append((gather(student.detach()), gather(target)))
+            return mse_loss(student @ self.head(), target)
 
     def head(self) -> Tensor:
         """[D, C]. It is zero before the first step."""

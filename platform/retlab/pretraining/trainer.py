@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from retlab.config.settings import OptimizerSettings
 from retlab.distributed import mean_in_rank_order, mean_over_workers, world_size
 from retlab.encoders.fast_cpu import fastest_attention
 from retlab.encoders.layers import layers_from_output
 from retlab.encoders.precision import autocast, choose_dtype
 from retlab.pretraining.model import PretrainingModel
 from retlab.pretraining.objectives.base import Batch
+from retlab.pretraining.optimizer import AdamWithMuon
 from retlab.pretraining.schedules import Phase, Schedule
 
-ADAM_BETAS = (0.9, 0.95)
 STOP_VOTES = "stop_votes"  # rides with the metrics, so that all workers learn of a stop at the same step
 
 
@@ -48,7 +49,7 @@ class Metrics(Mapping[str, float]):
 
 
 class Trainer:
-    """Minimises the model's `loss/total` with AdamW. It knows no term by name."""
+    """Minimises the model's `loss/total`. It knows no term by name."""
 
     def __init__(self, model: PretrainingModel, schedule: Schedule, device: torch.device) -> None:
         settings = schedule.settings
@@ -59,8 +60,7 @@ class Trainer:
         self.device = device
         self.dtype = choose_dtype(settings.train.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        groups = parameter_groups(model, settings.optimizer.layer_decay)
-        self.optimizer = torch.optim.AdamW(groups, betas=ADAM_BETAS, fused=True)
+        self.optimizer = AdamWithMuon(parameter_groups(model, settings.optimizer))
         self._wrapped: dict[Phase, nn.Module] = {}
 
     def step(self, step: int, passes: Sequence[Batch], stop_asked: bool = False) -> Metrics:
@@ -80,7 +80,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = head_lr if group["encoder_scale"] is None else encoder_lr * group["encoder_scale"]
             group["weight_decay"] = self.schedule.weight_decay(step) if group["decays"] else 0.0
-        self.optimizer.found_inf = 1 - finite  # type: ignore[attr-defined]  # the fused step then changes nothing
+        self.optimizer.found_inf = 1 - finite
         self.optimizer.step()
         self.scaler.update()
         for name in self.model.phase.terms:
@@ -117,15 +117,21 @@ class Trainer:
         return self._wrapped[phase]
 
 
-def parameter_groups(model: PretrainingModel, layer_decay: float) -> list[dict[str, Any]]:
-    """Named parameters by rate and decay. Biases, norms, tokens, positions and critics don't decay."""
+def parameter_groups(model: PretrainingModel, settings: OptimizerSettings) -> list[dict[str, Any]]:
+    """Named parameters by rate, decay and rule. Biases, norms, tokens, positions and critics don't decay."""
     depth = layers_from_output(model.encoder)
     critics = [part for part in model.modules() if not getattr(part, "weight_decay", True)]
     exempt = {parameter for critic in critics for parameter in critic.parameters()}
     groups = defaultdict(list)
     for name, term in model.trained.items():
         parameter = model.get_parameter(name)
-        scale = None if term else layer_decay ** depth[name.removeprefix("encoder.")]
+        scale = None if term else settings.layer_decay ** depth[name.removeprefix("encoder.")]
         decays = name.endswith(".weight") and parameter.ndim > 1 and parameter not in exempt
-        groups[scale, decays].append((name, parameter))
-    return [{"params": named, "encoder_scale": scale, "decays": decays} for (scale, decays), named in groups.items()]
+        muon = settings.muon_factor > 0 and name.startswith("encoder.blocks.") and parameter.ndim == 2
+        if scale and muon:
+            scale *= settings.muon_factor
+        groups[scale, decays, muon].append((name, parameter))
+    return [
+        {"params": named, "encoder_scale": scale, "decays": decays, "muon": muon}
+        for (scale, decays, muon), named in groups.items()
+    ]

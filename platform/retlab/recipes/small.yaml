@@ -16,12 +16,15 @@ loss:
   teacher_momentum: 0.9
   bound: infonce
   standardise_pairs: true
-  lesions_weight: 1
+  lesions_weight: 4
+  lesions_amount_weight: 0.04
   start_views_weight: 2
+  start_views_components: 256
 optimizer:
   lr: 2.0e-4
   head_lr: 2.0e-3
-  layer_decay: 0.7
+  layer_decay: 0.85
+  muon_factor: 3
   frozen_share: 0.25
 train:
   epochs: auto

@@ -39,10 +39,10 @@ def test_the_targets_are_scikit_learns_principal_components_partly_whitened(whit
 
 def test_it_begins_by_explaining_nothing_and_a_skipped_step_leaves_no_trace():
     ridge, student = RunningRidge(4, 4), torch.randn(64, 4)
-    assert ridge(student, student).item() == pytest.approx(1, abs=1e-4)
+    assert ridge(student, student).item() == pytest.approx(student.var(0, correction=0).mean().item())
     ridge.learn(FINITE)
     head = ridge.head()
     ridge(student * torch.nan, student)
     ridge.learn(SKIPPED)
     assert torch.equal(ridge.head(), head)
-    assert ridge(student, student) < 0.2
+    assert ridge(student, student) < 0.4  # a penalty of 1 halves the head

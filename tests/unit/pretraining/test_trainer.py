@@ -54,6 +54,16 @@ def test_rates_fall_by_layer_and_only_matrices_decay():
         assert (groups[name]["lr"], groups[name]["weight_decay"]) == pytest.approx(values)
 
 
+def test_muon_takes_the_blocks_matrices_alone_at_a_multiple_of_their_rate():
+    trainer = build_trainer({"optimizer": {"lr": 1e-4, "layer_decay": 0.5, "warmup": 0, "muon_factor": 3}})
+    trainer.step(0, [random_batch()])
+    groups = trainer.optimizer.param_groups
+    rates = {name: group["lr"] for group in groups if group["muon"] for name in group["param_names"]}
+    matrices, blocks = ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2"), {0: 1.5e-4, 1: 3e-4}
+    expected = {f"encoder.blocks.{block}.{name}.weight": blocks[block] for block in blocks for name in matrices}
+    assert rates == pytest.approx(expected)
+
+
 def test_the_papers_schedules_pass_through_its_values():
     schedule = Schedule(load_recipe("paper"), 1000)
     assert [schedule.encoder_lr(step) for step in (0, 100, 999)] == pytest.approx([1e-6, 3e-4, 1e-5])
@@ -71,9 +81,10 @@ def test_half_precision_follows_float32(precision):
         assert actual != expected
 
 
+@pytest.mark.parametrize("muon_factor", [0, 3])
 @pytest.mark.parametrize("stop", [1, 3, 5])
-def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path, stop):
-    changes = {"optimizer.freeze_encoder": 0.3, "loss.hmi_start": 0.5}
+def test_a_restored_trainer_goes_on_bit_for_bit(tmp_path, stop, muon_factor):
+    changes = {"optimizer.freeze_encoder": 0.3, "loss.hmi_start": 0.5, "optimizer.muon_factor": muon_factor}
     folder, original, restored = Location.of(tmp_path), build_trainer(changes, 6), build_trainer(changes, 6)
     for step in range(6):
         original.step(step, [random_batch(step)])
@@ -110,8 +121,9 @@ def test_a_bad_checkpoint_is_passed_over_and_never_run(tmp_path, damage):
     assert not payload.file.exists()
 
 
-def test_a_bad_step_changes_no_weight_teacher_or_moment():
-    trainer, batch = build_trainer(), random_batch(1)
+@pytest.mark.parametrize("muon_factor", [0, 3])
+def test_a_bad_step_changes_no_weight_teacher_or_moment(muon_factor):
+    trainer, batch = build_trainer({"optimizer.muon_factor": muon_factor}), random_batch(1)
     trainer.step(0, [random_batch()])
     before = copy.deepcopy((trainer.model.state_dict(), trainer.optimizer.state_dict()["state"]))
     batch["auxiliary"][0, 0] = math.inf

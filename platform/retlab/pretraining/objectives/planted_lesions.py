@@ -1,4 +1,4 @@
-"""Planted lesions: the student's tokens say which synthetic lesions their patches hold. It isn't in the paper."""
+"""Planted lesions: the student says which synthetic lesions each patch holds, and how many. It isn't in the paper."""
 
 from __future__ import annotations
 
@@ -9,7 +9,13 @@ from retlab.data.lesions import in_cells, plant
 from retlab.encoders.forward import take
 from retlab.pretraining.lesion_training import lesion_loss
 from retlab.pretraining.objectives.base import Batch, Objective, StudentOutput
+from retlab.pretraining.regression import RunningRidge, unit_scaled
 from retlab.pretraining.stream import Columns, Term
+
+
+def planted_amounts(batch: Batch) -> Tensor:
+    """[N, kinds]: the logarithm of one more than the visible patches that hold each kind."""
+    return take(batch["lesions"], batch["visible"]).float().sum(1).log1p()
 
 
 class PlantedLesions(Objective):
@@ -26,9 +32,21 @@ class PlantedLesions(Objective):
         return {"student_image": np.stack(images), "lesions": np.stack(masks)}  # the second is [N, L, kinds]
 
     def build(self) -> None:
-        self.lesion_head = nn.Linear(self.student.width, len(self.term.settings.lesions.planted()))
+        kinds = len(self.term.settings.lesions.planted())
+        self.lesion_head = nn.Linear(self.student.width, kinds)
         nn.init.zeros_(self.lesion_head.weight)
         nn.init.constant_(self.lesion_head.bias, -3)  # lesions are rare
+        self.amount_weight = self.term.settings.loss.lesions_amount_weight
+        self.amount_ridge = RunningRidge(self.student.width, kinds) if self.amount_weight else None
 
     def forward(self, output: StudentOutput, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": lesion_loss(self.lesion_head(output.patch_tokens), take(batch["lesions"], batch["visible"]))}
+        planted = take(batch["lesions"], batch["visible"])
+        losses = {"loss": lesion_loss(self.lesion_head(output.patch_tokens), planted)}
+        if self.amount_ridge:
+            error = self.amount_ridge(unit_scaled(output.summary), planted_amounts(batch))
+            losses["loss/amount"] = self.amount_weight * error
+        return losses
+
+    def after_step(self, step: int, steps: int, finite: Tensor) -> None:
+        if self.amount_ridge:
+            self.amount_ridge.learn(finite)
