@@ -25,7 +25,13 @@ from retlab.pretraining.schedules import Schedule
 from support.models import REGRESSIONS, TINY, tiny_vit
 
 CPU, CUDA, META = torch.device("cpu"), torch.device("cuda", 0), torch.device("meta")
-DEFAULT_TERMS = {"loss.lesions_weight": 1, "loss.start_views_weight": 1, "views.features": 8}
+DEFAULT_TERMS = {
+    "loss.lesions_weight": 1,
+    "loss.lesions_amount_factor": 0.1,
+    "loss.start_views_weight": 1,
+    "views.features": 8,
+    "optimizer.muon_factor": 3,
+}
 LOSSES = {
     "the default's terms": DEFAULT_TERMS | {"loss.bound": "donsker-varadhan", "loss.hmi_second_image": True},
     "regressions": REGRESSIONS | {"loss.teachers.own.encoder": "start"},
@@ -112,4 +118,6 @@ def test_a_training_step_runs_on_a_device_that_holds_no_values(loss, monkeypatch
     metrics = training.step(0, [batch])
 
     assert metrics["loss/total"].device == META
-    assert {training.optimizer.state[model.get_parameter(name)]["exp_avg"].device for name in model.trained} == {META}
+    states = [training.optimizer.state[model.get_parameter(name)] for name in model.trained]
+    assert all(states)
+    assert {tensor.device for state in states for tensor in state.values()} == {META}

@@ -26,10 +26,12 @@ from retlab.config.settings import PretrainSettings
 from retlab.encoders.fast_cpu import keeping_freed_memory
 from retlab.encoders.precision import choose_dtype
 from retlab.pretraining.memory import GIB, weigh
+from retlab.pretraining.optimizer import AdamWithMuon
 from retlab.pretraining.reference import plain_loss, plain_step
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.start import starting_encoder
 from retlab.pretraining.timing import seconds_per_step
+from retlab.pretraining.trainer import parameter_groups
 
 PLAIN_STEP = "the same loss, written plainly in float32"
 Step = Callable[[], None]
@@ -92,7 +94,8 @@ def _plain_step(settings: PretrainSettings, device: torch.device) -> tuple[Step,
     model, batch = sample_step(settings, device, settings.train.batch_size)
     with torch.no_grad():
         difference = relative_difference(model(batch)["loss/total"].item(), plain_loss(model, batch).item())
-    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], 1e-5)
+    groups = [group | {"lr": 1e-5} for group in parameter_groups(model, settings.optimizer)]
+    optimizer = AdamWithMuon(groups)  # as on retlab's side, since torch's own Muon is slow without bfloat16
     return lambda: plain_step(model, optimizer, batch, settings.optimizer.clip_norm), difference
 
 

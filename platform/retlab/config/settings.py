@@ -151,10 +151,10 @@ class LossSettings(Section):
     """Share of its blocks, counted from the last, that are predicted."""
     lesions_weight: NonNegativeFloat = 0
     """Weight of finding [synthetic lesions](lesions.md), planted in the student's image."""
+    lesions_amount_factor: NonNegativeFloat = 0
+    """Above 0, [CLS] also tells how much of each kind was planted, at this many times that weight."""
     lesions_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """Share of images that get lesions."""
-    lesions_amount_weight: NonNegativeFloat = 0
-    """Weight, within that term, of telling from [CLS] how much of each kind was planted."""
     start_views_weight: NonNegativeFloat = 0
     """Weight of predicting the features of the starting ViT's [joined views](pretraining.md#joined-views)."""
     start_views_components: PositiveInt = 128

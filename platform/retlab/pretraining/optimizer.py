@@ -1,7 +1,7 @@
-"""AdamW, with Muon (Jordan et al. 2024) for the groups of matrices that ask for it.
+"""AdamW, with Muon for the groups of matrices that ask for it.
 
-Fundus photographs are so alike that a few directions make up most of a matrix's gradient. Muon moves as far along the
-others. `torch.optim.Muon` always works in bfloat16, which many CPUs only emulate, and can't skip a step on the device.
+Muon moves a matrix as far along its gradient's faint directions as along the strong ones. `torch.optim.Muon` takes the
+same steps, but always in bfloat16, which many CPUs only emulate, and it can't skip a step without asking the device.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from torch import Tensor
 
 ADAM_BETAS = (0.9, 0.95)
 MUON_MOMENTUM = 0.9
-ADAM_UPDATE_RMS = 0.2  # which Muon's updates are given, so that one rate suits both (Liu et al. 2025)
+ADAM_UPDATE_RMS = 0.2  # which Muon's updates are given, so that one rate suits both
 NEWTON_SCHULZ_STEPS, NEWTON_SCHULZ_COEFFICIENTS = 5, (3.4445, -4.775, 2.0315)
 
 

@@ -67,7 +67,7 @@ def plain_loss(model: PretrainingModel, batch: Batch) -> Tensor:
         terms["lesions"] = lesion_loss(part.lesion_head(tokens[:, prefix:]), take(batch["lesions"], visible))
         if part.amount_ridge:
             error = _ridge_error(part.amount_ridge, scaled, planted_amounts(batch))
-            terms["lesions"] = terms["lesions"] + settings.lesions_amount_weight * error
+            terms["lesions"] = terms["lesions"] + settings.lesions_amount_factor * error
     if part := parts.get("start_views"):
         told = [AMOUNT_SCALE * planted_amounts(batch)] if "lesions" in parts else []
         terms["start_views"] = _ridge_error(part.views_ridge, torch.cat([scaled, *told], 1), batch["start_views"])

@@ -17,7 +17,7 @@ loss:
   bound: infonce
   standardise_pairs: true
   lesions_weight: 4
-  lesions_amount_weight: 0.04
+  lesions_amount_factor: 0.04
   start_views_weight: 2
   start_views_components: 256
 optimizer:

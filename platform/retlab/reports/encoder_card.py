@@ -143,10 +143,12 @@ def _vit_training(settings: PretrainSettings, summary: Mapping[str, Any]) -> lis
     teachers = [teacher.encoder for teacher in loss.teachers.values() if teacher.weight]
     teachers += [loss.aux_encoder] * bool(loss.aux_weight)
     credits = [_credit_of(name) for name in dict.fromkeys(teachers) if split_options(name)[0] != "start"]
+    muon_factor = settings.optimizer.muon_factor
+    muon = f" and Muon at {muon_factor:g} times that for the blocks' matrices," if muon_factor else ""
     return [
         f"- {summary['steps']} steps of {train.batch_size} images at {settings.model.image_size} pixels, with "
         f"{settings.model.mask_ratio:.0%} of the patches masked.",
-        f"- AdamW at a peak rate of {settings.optimizer.lr:g}, with the seed {settings.seed}.",
+        f"- AdamW at a peak rate of {settings.optimizer.lr:g},{muon} with the seed {settings.seed}.",
         f"- The terms of the loss, with their weights: {', '.join(terms)}.",
         *(f"- Teacher: {credit.title}. Licence of those weights: {credit.licence}." for credit in credits),
     ]

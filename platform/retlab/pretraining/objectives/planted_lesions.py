@@ -36,15 +36,15 @@ class PlantedLesions(Objective):
         self.lesion_head = nn.Linear(self.student.width, kinds)
         nn.init.zeros_(self.lesion_head.weight)
         nn.init.constant_(self.lesion_head.bias, -3)  # lesions are rare
-        self.amount_weight = self.term.settings.loss.lesions_amount_weight
-        self.amount_ridge = RunningRidge(self.student.width, kinds) if self.amount_weight else None
+        self.amount_factor = self.term.settings.loss.lesions_amount_factor
+        self.amount_ridge = RunningRidge(self.student.width, kinds) if self.amount_factor else None
 
     def forward(self, output: StudentOutput, batch: Batch) -> dict[str, Tensor]:
         planted = take(batch["lesions"], batch["visible"])
         losses = {"loss": lesion_loss(self.lesion_head(output.patch_tokens), planted)}
         if self.amount_ridge:
             error = self.amount_ridge(unit_scaled(output.summary), planted_amounts(batch))
-            losses["loss/amount"] = self.amount_weight * error
+            losses["loss/amount"] = self.amount_factor * error
         return losses
 
     def after_step(self, step: int, steps: int, finite: Tensor) -> None:

@@ -39,7 +39,9 @@ class ViewDistillation(Objective):
     def build(self) -> None:
         settings = self.term.settings
         self.planted_kinds = len(settings.lesions.planted()) if settings.loss.lesions_weight else 0
-        self.views_ridge = RunningRidge(self.student.width + self.planted_kinds, self.student.target_widths[START_VIEWS])
+        self.views_ridge = RunningRidge(
+            self.student.width + self.planted_kinds, self.student.target_widths[START_VIEWS]
+        )
 
     def forward(self, output: StudentOutput, batch: Batch) -> dict[str, Tensor]:
         predictors = unit_scaled(output.summary)
