@@ -65,4 +65,5 @@ def orthogonalised(matrix: Tensor) -> Tensor:
         gram = factor @ gram @ factor
         factor = factor_for(gram)
         product = factor @ product
-    return product @ scaled
+    orthogonal: Tensor = product @ scaled
+    return orthogonal
