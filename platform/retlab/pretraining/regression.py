@@ -28,13 +28,13 @@ class Regression(nn.Module):
 
 def standardised(features: Tensor) -> Tensor:
     centred = _centred(features.float().flatten(0, -2))
-    return centred / (gather(centred.square().mean(0, keepdim=True)).mean(0) + 1e-6).sqrt()
+    return centred / (_mean_row(centred.square()) + 1e-6).sqrt()
 
 
 def unit_scaled(features: Tensor) -> Tensor:
     """Centred rows [n, D] whose mean variance is 1, so that shrinking them can't lower a loss."""
     centred = _centred(features.float())
-    return centred / (gather(centred.square().mean()[None]).mean() + 1e-6).sqrt()
+    return centred / (_mean_row(centred.square()).mean() + 1e-6).sqrt()
 
 
 class RunningRidge(nn.Module):
@@ -79,5 +79,9 @@ class RunningRidge(nn.Module):
 
 
 def _centred(rows: Tensor) -> Tensor:
-    """By the mean over all workers."""
-    return rows - gather(rows.mean(0, keepdim=True)).mean(0)
+    return rows - _mean_row(rows)
+
+
+def _mean_row(rows: Tensor) -> Tensor:
+    """Over all workers."""
+    return gather(rows.mean(0, keepdim=True)).mean(0)

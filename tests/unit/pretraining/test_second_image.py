@@ -16,6 +16,8 @@ from support.models import TINY, augmented_and_scored, build_trainer
 CPU = torch.device("cpu")
 PLAIN = TINY | {"loss.aux_weight": 0}
 VIEWS = {"loss.start_views_weight": 2}
+LESIONS = {"loss.lesions_weight": 1}
+COUNTED_LESIONS = {"loss.lesions_weight": 4, "loss.lesions_amount_factor": 1}
 SECOND = {"loss.hmi_second_image": True}
 AGREEMENT = {"loss.custom.agreement.objective": f"{PROJECT}/docs/examples/two_images.py:Agreement"}
 EYES = np.stack([np.asarray(synthetic_eye(seed, 32, lesions=seed).image) for seed in range(8)])
@@ -53,9 +55,7 @@ def test_highfreqmi_scores_the_image_that_its_teacher_sees():
     assert (batch["high_frequency"].numpy() == expected).all()
 
 
-@pytest.mark.parametrize(
-    "changes", [SECOND, VIEWS, VIEWS | {"loss.lesions_weight": 4, "loss.lesions_amount_factor": 1}]
-)
+@pytest.mark.parametrize("changes", [SECOND, VIEWS, VIEWS | LESIONS, VIEWS | COUNTED_LESIONS])
 def test_the_loss_is_the_one_that_is_written_plainly(changes):
     model, batch = sample_step(load_recipe("demo", PLAIN | changes), CPU, 8)
     with torch.no_grad():
