@@ -29,7 +29,7 @@ TABLE: dict[str, Row] = {  # by their names for --work
     "augment": data_rows.augment_row,
     "stream": data_rows.stream_row,
     "prepare": data_rows.prepare_row,
-    "embed": data_rows.embed_row,
+    "embed": models.embed_row,
     "fit": models.fit_rows,
     "bootstrap": kernels.bootstrap_row,
     "critic": kernels.critic_row,

@@ -1,4 +1,4 @@
-"""The rows for work on photographs: token scores, augmentation, `prepare` and `embed`."""
+"""The rows for work on photographs: token scores, augmentation and `prepare`."""
 
 from __future__ import annotations
 
@@ -18,10 +18,7 @@ from retlab.cluster.local_ray import local_capacity
 from retlab.config.common import PrepareSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.fast_cpu import keeping_freed_memory
-from retlab.encoders.loading import load_encoder
-from retlab.encoders.precision import choose_dtype
 from retlab.frequency.scores import token_scores
-from retlab.io.storage import Location
 from retlab.pretraining.start import patch_size_of, starting_encoder
 from retlab.pretraining.stream import Stages
 
@@ -98,26 +95,3 @@ def prepare_row(setup: Setup) -> Speedup:
     title = f"prepare, {len(files)} files of {kilobytes:.0f} kB, on {cores} cores"
     ours, theirs = len(files) / seconds, 2 * len(sample) / plain_seconds
     return Speedup(title, "Pillow's full decode, resize and save", ours, theirs, "images")
-
-
-def embed_row(setup: Setup) -> Speedup:
-    """The whole command, with its start and an empty cache, beside the bare network on images that are ready.
-
-    The weights are the published ones, on which the effect of the precision depends.
-    """
-    name, device, dataset = setup.sizes.encoder, setup.device, setup.datasets[0]
-    encoder, count = load_encoder(name), len(dataset.manifest)
-    model = encoder.model.to(device)
-    pixels = encoder.stored_pixels(Corpus.of([dataset]), np.arange(min(count, setup.sizes.batch)))
-    images = encoder.normalise(torch.tensor(pixels, device=device))
-    with tempfile.TemporaryDirectory() as scratch, threads(local_capacity().cores), torch.inference_mode():
-        home = Path(scratch)
-        (before,) = in_turns(lambda: model(images), rounds=3)
-        cost = run_retlab(home, "embed", "--encoder", name, "--data", dataset.folder, "--out", home / "out.parquet")
-        (after,) = in_turns(lambda: model(images), rounds=3)
-        table = Location.of(home / "out.parquet").read_table(["features"])
-        difference = relative_difference(table["features"][: len(images)].to_pylist(), model(images).cpu())
-    dtype = choose_dtype(table.schema.metadata[b"retlab.precision"].decode(), device)
-    title = f"embed, {name}, {count} photographs, {dtype} on {device.type}"
-    ours, theirs = count / cost.seconds, 2 * len(images) / (before + after)
-    return Speedup(title, "timm's float32 forward pass", ours, theirs, "images", difference)
