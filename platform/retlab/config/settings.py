@@ -27,7 +27,6 @@ Bound = Literal["donsker-varadhan", "infonce"]
 # Settings under `train` that say how a run is carried out, and don't decide its result.
 OPERATION = {"workers", "cpus_per_worker", "device", "checkpoint_every", "keep_checkpoints", "probes"}
 OPERATION |= {"max_failures", "max_bad_steps", "views_on_device", "compile", "gpu_memory"}
-MOST_MIXED = 4096  # photographs from which the mixing of joined views is learnt
 LESION_STEPS_PER_STEP = 15
 
 

@@ -10,24 +10,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from retlab.config.lesion_network import LesionNetworkSettings
 from retlab.config.section import FeaturePrecision
-from retlab.config.settings import MOST_MIXED, PretrainSettings
+from retlab.config.settings import PretrainSettings
 from retlab.data.corpus import Corpus
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.inference import Inference
-from retlab.encoders.joined import INPUT, TEXTURED, WIDEST_READOUT, JoinedNetwork
+from retlab.encoders.joined import INPUT, TEXTURED, VIEWS, WIDEST_READOUT, JoinedNetwork
 from retlab.encoders.precision import choose_dtype
+from retlab.encoders.timm_models import with_views
+from retlab.encoders.view_samples import view_samples
 from retlab.pretraining.lesion_training import train_network, untrained_network
 from retlab.pretraining.sample import sample_step
 from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.trainer import Trainer
 
 WARM_UP_ROUNDS, TIMED_ROUNDS = 2, {"cpu": 3, "cuda": 10, "mps": 5}
-TIMED_PHOTOGRAPHS = {"cpu": 2, "cuda": 16, "mps": 8}  # whose views are read at once
+TIMED_PHOTOGRAPHS = {"cpu": 8, "cuda": 16, "mps": 8}  # whose views are read at once
 LARGEST_TIMED_CPU_PASS = 16
 
 
@@ -43,9 +45,13 @@ class Speed:
         """Of a whole run whose cache is empty. `steps` is zero for a ViT that is left alone."""
         images = steps * settings.train.batch_size
         seen = min(photographs, images or photographs)
-        read_by_teacher = seen if steps and settings.loss.start_views_weight else 0
-        read_for_mixing = min(seen, MOST_MIXED) if settings.views.join else 0
-        shared_out = images * self.training_image + (read_by_teacher + read_for_mixing) * self.photograph_views
+        samples = view_samples(seen)
+        readings = 0  # of one photograph's views
+        if steps and settings.loss.start_views_weight:
+            readings += samples.bases + seen + samples.altered
+        if settings.views.join:
+            readings += samples.bases + samples.mixed + samples.altered
+        shared_out = images * self.training_image + readings * self.photograph_views
         return shared_out / workers + settings.lesion_steps * self.lesion_step
 
 
@@ -84,18 +90,20 @@ def seconds_per_step(
 def _seconds_per_photograph_views(
     settings: PretrainSettings, device: torch.device, start: Encoder, precision: FeaturePrecision
 ) -> float:
+    views = _unlearnt_views(settings, start)
+    views.model.to(device)
+    inference, count = views.inference(choose_dtype(precision, device)), TIMED_PHOTOGRAPHS[device.type]
+    pixels = np.random.default_rng(0).integers(0, 256, (count, INPUT.size, INPUT.size, 3), np.uint8)
+    return _median_seconds(lambda: views.embed_batch(inference, pixels), device) / count
+
+
+def _unlearnt_views(settings: PretrainSettings, start: Encoder) -> Encoder:
+    """They cost as much to read as learnt ones."""
     reader: Any = adapted(copy.deepcopy(start), readout=WIDEST_READOUT)
-    views = JoinedNetwork(reader.model, reader.preprocessing, TEXTURED).to(device)
-    lesions = untrained_network(LesionNetworkSettings.of_run(settings)).model.to(device)
-    dtype, count = choose_dtype(precision, device), TIMED_PHOTOGRAPHS[device.type]
-    images = torch.full((count, 3, INPUT.size, INPUT.size), 0.5, device=device)
-
-    def read() -> None:
-        views.moments(images)
-        lesions(images).cpu()
-
-    with Inference(views, device, dtype).on_this_thread():
-        return _median_seconds(read, device) / count
+    lesions: Any = untrained_network(LesionNetworkSettings.of_run(settings)).model
+    blocks, width = len(reader.model.read), reader.model.vit.num_features
+    bases = {view: torch.eye(width, shape.directions).repeat(blocks, 1, 1) for view, shape in VIEWS.items()}
+    return with_views(reader, JoinedNetwork(reader.model, reader.preprocessing, TEXTURED, lesions, bases))
 
 
 def _seconds_per_lesion_step(settings: PretrainSettings, device: torch.device, corpus: Corpus) -> float:

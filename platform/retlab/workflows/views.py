@@ -6,7 +6,6 @@ Three things are learnt: the lesion network, each texture's directions, and the 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +19,6 @@ from retlab.cluster.connection import Cluster
 from retlab.cluster.on_device import map_rows, on_one_device
 from retlab.cluster.placement import Workload
 from retlab.config.section import Device, FeaturePrecision
-from retlab.config.settings import MOST_MIXED
 from retlab.data.alterations import OtherCamera
 from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
@@ -33,14 +31,12 @@ from retlab.encoders.mixing import fit_mixing
 from retlab.encoders.precision import choose_dtype
 from retlab.encoders.texture import fit_basis
 from retlab.encoders.timm_models import TimmEncoder, with_views
+from retlab.encoders.view_samples import ViewSamples, view_samples
 from retlab.encoders.weights import Tensors
 from retlab.errors import UserError
 from retlab.io import workspace
 from retlab.io.records import fingerprint
 from retlab.workflows.features import Features, features_of, remember_features
-
-MOST_FOR_BASES = 256  # photographs
-MOST_ALTERED, ALTERED_SHARE = 192, 1 / 3  # the photographs that are read again, as by another camera
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class ViewLearner:
 
     def _bases(self, reader: TimmEncoder) -> Tensors:
         """Each texture's directions."""
-        sample = self._sample(MOST_FOR_BASES)
+        sample = self._sample(self._sizes.bases)
         key = fingerprint([reader.fingerprint, self.precision, sample.fingerprint.astype(str).tolist()])
         file = workspace.cache_folder() / f"textures/{key}.safetensors"
         if not file.is_file():
@@ -84,9 +80,8 @@ class ViewLearner:
 
     def _mixed(self, unmixed: TimmEncoder) -> TimmEncoder:
         network: Any = unmixed.model
-        sample = self._sample(MOST_MIXED)
+        sample, count = self._sample(self._sizes.mixed), self._sizes.altered
         features = features_of(self.cluster, unmixed, sample, self.device, self.precision)
-        count = min(MOST_ALTERED, math.ceil(ALTERED_SHARE * len(sample)))
         altered = features_of(self.cluster, unmixed, self._sample(count), self.device, self.precision, OtherCamera())
         work = functools.partial(_mix, features, altered - features[:count], network.shares(), self.width, self.seed)
         device = "cpu" if self.device == "mps" else self.device  # which has no eigenvalue solver
@@ -95,10 +90,14 @@ class ViewLearner:
         remember_features(encoder.fingerprint, self.precision, sample, mixed_features)
         return encoder
 
-    def _sample(self, most: int) -> Corpus:
+    @property
+    def _sizes(self) -> ViewSamples:
+        return view_samples(len(self.selection.corpus))
+
+    def _sample(self, count: int) -> Corpus:
         """A larger sample begins with every smaller one."""
         corpus = self.selection.corpus
-        return corpus.take(np.random.default_rng(self.seed).permutation(len(corpus))[:most])
+        return corpus.take(np.random.default_rng(self.seed).permutation(len(corpus))[:count])
 
 
 def _token_moments(

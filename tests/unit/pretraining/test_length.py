@@ -1,6 +1,9 @@
+import torch
+
 from retlab.config.loading import load_recipe
 from retlab.pretraining.length import IMAGES_PER_CORE, MOST_EPOCHS, run_length
-from retlab.pretraining.timing import Speed
+from retlab.pretraining.start import starting_encoder
+from retlab.pretraining.timing import Speed, measure_speed
 from retlab.workflows.hardware import roughly
 from support.models import build_trainer, random_batch
 
@@ -22,8 +25,9 @@ def test_gpus_and_small_cohorts_get_every_epoch_and_cpus_what_they_can_afford():
 
 def test_the_expected_time_adds_up_the_parts():
     speed = Speed(training_image=1, photograph_views=10, lesion_step=100)
-    assert speed.seconds(load_recipe("views"), 0, 1000, 2) == 1000 * 10 / 2 + 500 * 100
-    assert speed.seconds(load_recipe("small"), 200, 1000, 2) == (200 * 16 + (1000 + 1000) * 10) / 2 + 500 * 100
+    readings = 256 + 1000 + 192  # for the textures' directions, the mixing, and the other camera
+    assert speed.seconds(load_recipe("views"), 0, 1000, 2) == readings * 10 / 2 + 500 * 100
+    assert speed.seconds(load_recipe("small"), 200, 1000, 2) == (200 * 16 + 2 * readings * 10) / 2 + 500 * 100
     assert [roughly(seconds) for seconds in (5, 150, 9000)] == ["1 minute", "2 minutes", "2.5 hours"]
 
 
@@ -32,3 +36,11 @@ def test_frozen_blocks_and_all_before_them_get_no_gradient():
     trainer.compute_gradients(0, [random_batch()])
     trained = [name for name, parameter in trainer.model.encoder.named_parameters() if parameter.grad is not None]
     assert {name[:8] for name in trained} == {"blocks.1", "norm.wei", "norm.bia"}
+
+
+def test_the_views_are_timed_only_for_a_recipe_that_has_them():
+    def speed(recipe):
+        settings = load_recipe(recipe, {"model.encoder_args": {"embed_dim": 32, "depth": 2}, "model.image_size": 32})
+        return measure_speed(settings, torch.device("cpu"), 2, starting_encoder(settings), {}, None, "float32")
+
+    assert speed("demo").photograph_views == 0 < speed("demo-views").photograph_views
