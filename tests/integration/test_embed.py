@@ -7,7 +7,7 @@ from retlab.data.corpus import Corpus
 from retlab.data.dataset import Dataset
 from retlab.encoders.precision import DTYPES
 from retlab.io.storage import Location
-from retlab.workflows import features
+from retlab.workflows import feature_precision, features
 from support.models import tiny_vit
 
 
@@ -54,7 +54,7 @@ def test_cached_features_never_change(cluster, dataset, tmp_path, monkeypatch):
 )
 def test_a_cpu_without_bfloat16_embeds_a_vit_s_in_int8(dataset, tmp_path, monkeypatch, width, asked, used):
     monkeypatch.setattr("retlab.encoders.precision.CPU_BFLOAT16_FLAGS", ())
-    monkeypatch.setattr(features, "has_fast_int8", lambda _: True)
+    monkeypatch.setattr(feature_precision, "has_fast_int8", lambda _: True)
     encoder, options = tiny_vit(16, embed_dim=width, depth=1), {"features": {"precision": asked, "device": "cpu"}}
     table = pq.read_table(retlab.embed(encoder, dataset, tmp_path / "features.parquet", overrides=options).out)
     expected = encoder.embed_stored(Corpus.of([Dataset.open(Location.of(dataset))]), np.arange(48), DTYPES[used])

@@ -107,7 +107,7 @@ def test_validate_repeats_the_external_test_and_leaves_out_what_the_model_saw(fi
 
 def test_an_external_cohort_is_read_in_the_precision_of_the_fit(clinic, elsewhere, tmp_path, monkeypatch):
     monkeypatch.setattr("retlab.encoders.precision.CPU_BFLOAT16_FLAGS", ())
-    monkeypatch.setattr("retlab.workflows.features.has_fast_int8", lambda _: True)
+    monkeypatch.setattr("retlab.workflows.feature_precision.has_fast_int8", lambda _: True)
     monkeypatch.setenv("RETLAB_HOME", str(tmp_path))
     options = {"encoder": tiny_vit(16, embed_dim=384, depth=1), "external": elsewhere}
     auto = {"features": {"precision": "auto", "device": "cpu"}}

@@ -14,7 +14,8 @@ from retlab.io.migrations import unrefined
 from retlab.io.records import fingerprint, refined, refuse_newer
 from retlab.io.storage import Location, PathLike
 from retlab.workflows.datasets import open_data
-from retlab.workflows.features import EncoderLike, as_encoder, feature_column, features_of, quickest_precision
+from retlab.workflows.feature_precision import quickest_precision
+from retlab.workflows.features import EncoderLike, as_encoder, feature_column, features_of
 
 FORMAT_VERSION = 1
 

@@ -34,7 +34,8 @@ from retlab.io.storage import Location
 from retlab.reports.terminal import progress_bar
 from retlab.workflows.evaluation_models import ModelWriter
 from retlab.workflows.evaluation_training import Finetunings, MaskHeads
-from retlab.workflows.features import features_of, probe_precision
+from retlab.workflows.feature_precision import probe_precision
+from retlab.workflows.features import features_of
 from retlab.workflows.tokens import tokens_of
 
 SCRATCH = "cells"

@@ -25,7 +25,7 @@ from retlab.models.manifest import ClassifierManifest, EncoderEntry, SegmenterMa
 from retlab.models.model import Model
 from retlab.models.segmenter import Segmenter
 from retlab.models.writing import write_model
-from retlab.workflows.features import probe_precision
+from retlab.workflows.feature_precision import probe_precision
 
 
 class ModelWriter:

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from retlab.cluster.connection import Cluster
 from retlab.cluster.on_device import map_rows
-from retlab.cluster.placement import Workload, own_device
+from retlab.cluster.placement import Workload
 from retlab.config.features import EncoderOptions, FeatureSettings
 from retlab.config.section import Device, FeaturePrecision
 from retlab.data.alterations import Alteration
@@ -24,9 +24,6 @@ from retlab.data.corpus import Corpus
 from retlab.data.read_plan import Indices
 from retlab.encoders.adapting import adapted
 from retlab.encoders.encoder import Encoder
-from retlab.encoders.forward import is_timm_vit
-from retlab.encoders.int8 import has_fast_int8
-from retlab.encoders.joined import JOINED
 from retlab.encoders.loading import as_given, load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.precision import choose_dtype
@@ -36,10 +33,10 @@ from retlab.io import workspace
 from retlab.io.records import fingerprint
 from retlab.io.storage import Location, PathLike
 from retlab.reports.terminal import say
+from retlab.workflows.feature_precision import plain_precision
 
 EncoderLike = PathLike | Encoder
 Features = NDArray[np.float32]
-VIT_S_WIDTH = 384
 ROWS_PER_CACHE_FILE, SECONDS_PER_CACHE_FILE = 1024, 30  # a killed job loses at most these
 
 
@@ -69,7 +66,7 @@ def features_of(
     """[photographs, D], in the corpus's order. Only what the cache lacks is computed."""
     key = fingerprint([encoder.fingerprint, repr(augmentation)]) if augmentation else encoder.fingerprint
     known = _read_cache(_cache(key, precision), corpus.fingerprint)
-    if (settled := _settled_precision(cluster, device, precision)) != precision:
+    if (settled := plain_precision(cluster, device, precision)) != precision:
         known |= _read_cache(_cache(key, settled), corpus.fingerprint)
     missing = corpus.take(np.flatnonzero([digest not in known for digest in corpus.fingerprint])).distinct()
     if len(missing):
@@ -77,32 +74,6 @@ def features_of(
             say(f"The features of {len(known)} photographs are in the cache.")
         known |= _embed_into_cache(cluster, encoder, missing, device, settled, augmentation, key)
     return np.stack([known[digest] for digest in corpus.fingerprint])
-
-
-def _settled_precision(cluster: Cluster, device: Device, precision: FeaturePrecision) -> FeaturePrecision:
-    """`auto` becomes `float32` where that is what it means, so that jobs which ask for either share a cache."""
-    cpus_use_float32 = choose_dtype("auto", torch.device("cpu")) == torch.float32
-    if precision == "auto" and cpus_use_float32 and own_device(device) == "cpu" and cluster.is_local():
-        return "float32"
-    return precision
-
-
-def quickest_precision(
-    cluster: Cluster, encoder: Encoder, device: Device, precision: FeaturePrecision
-) -> FeaturePrecision:
-    """As `_settled_precision`, but a CPU without bfloat16 takes int8 for a ViT-S, whose scores are known to bear it."""
-    settled = _settled_precision(cluster, device, precision)
-    is_vit_s = is_timm_vit(encoder.backbone) and encoder.backbone.embed_dim == VIT_S_WIDTH
-    if (precision, settled) == ("auto", "float32") and is_vit_s and has_fast_int8(torch.device("cpu")):
-        return "int8"
-    return settled
-
-
-def probe_precision(cluster: Cluster, encoder: Encoder, options: FeatureSettings) -> FeaturePrecision:
-    """Joined views are read as they were learnt. A plain ViT stays in floats, as it is probed during training."""
-    if encoder.readout == JOINED and quickest_precision(cluster, encoder, options.device, options.precision) == "int8":
-        return "int8"
-    return options.precision
 
 
 def remember_features(weights: str, precision: FeaturePrecision, corpus: Corpus, features: Features) -> None:

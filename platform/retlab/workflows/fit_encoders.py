@@ -19,7 +19,8 @@ from retlab.encoders.loading import load_encoder
 from retlab.encoders.names import split_options
 from retlab.encoders.timm_models import TimmEncoder
 from retlab.errors import UserError
-from retlab.workflows.features import EncoderLike, as_encoder, quickest_precision
+from retlab.workflows.feature_precision import quickest_precision
+from retlab.workflows.features import EncoderLike, as_encoder
 from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner
 

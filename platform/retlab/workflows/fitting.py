@@ -30,7 +30,8 @@ from retlab.models.model import Model
 from retlab.models.writing import write_model
 from retlab.reports.terminal import progress_bar
 from retlab.stats.bootstrap import LEAST_CASES, Floats
-from retlab.workflows.features import features_of, quickest_precision
+from retlab.workflows.feature_precision import quickest_precision
+from retlab.workflows.features import features_of
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.study import MODEL, StudyPlan, publish, quality_of, score_external
 

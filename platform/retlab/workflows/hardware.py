@@ -22,7 +22,7 @@ from retlab.pretraining.schedules import Schedule
 from retlab.pretraining.timing import Speed, measure_speed
 from retlab.reports.formats import count_of
 from retlab.reports.terminal import say, warn
-from retlab.workflows.features import quickest_precision
+from retlab.workflows.feature_precision import quickest_precision
 
 LEAST_IMAGES_WORTH_TIMING = 2000  # a shorter run is over about as soon as its timing
 

@@ -14,7 +14,7 @@ from retlab.encoders.joined import POOLED, TEXTURED, TRAINED, Parts
 from retlab.encoders.loading import load_encoder
 from retlab.encoders.timm_models import CONFIG, TimmEncoder
 from retlab.io.storage import Location
-from retlab.workflows.features import quickest_precision
+from retlab.workflows.feature_precision import quickest_precision
 from retlab.workflows.lesion_network import cached_lesion_network
 from retlab.workflows.views import ViewLearner
 

@@ -38,7 +38,8 @@ from retlab.reports.study_tables import all_tables
 from retlab.reports.study_text import summary_lines
 from retlab.reports.terminal import progress_bar, warn
 from retlab.stats.metrics import PRIMARY
-from retlab.workflows.features import features_of, quickest_precision
+from retlab.workflows.feature_precision import quickest_precision
+from retlab.workflows.features import features_of
 from retlab.workflows.jobs import Job, Summary
 from retlab.workflows.result_tracking import LoggedResult, track_results
 

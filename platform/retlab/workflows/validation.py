@@ -34,7 +34,8 @@ from retlab.stats.metrics import PRIMARY, measure
 from retlab.tracking import Tracker, mlflow_name
 from retlab.workflows.evaluation import run_evaluation
 from retlab.workflows.evaluation_grid import by_dataset, needed_photographs
-from retlab.workflows.features import Features, features_of, probe_precision, remember_features
+from retlab.workflows.feature_precision import probe_precision
+from retlab.workflows.features import Features, features_of, remember_features
 
 MACRO_AUROC = "validation/macro_auroc"
 HELD_OUT_SHARE = 1 / 3  # of the patients of a dataset that has no `val` split
