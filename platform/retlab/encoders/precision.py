@@ -18,9 +18,12 @@ def choose_dtype(precision: FeaturePrecision, device: torch.device) -> torch.dty
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     if device.type == "mps":
         return torch.float32
+    return torch.bfloat16 if cpu_has_bfloat16() else torch.float32
+
+
+def cpu_has_bfloat16() -> bool:
     capabilities = torch.cpu.get_capabilities()
-    native = torch.backends.mkldnn.is_available() and any(capabilities.get(flag) for flag in CPU_BFLOAT16_FLAGS)
-    return torch.bfloat16 if native else torch.float32
+    return torch.backends.mkldnn.is_available() and any(capabilities.get(flag) for flag in CPU_BFLOAT16_FLAGS)
 
 
 def use_full_float32() -> None:

@@ -12,15 +12,14 @@ from retlab.encoders.encoder import Encoder
 from retlab.encoders.forward import is_timm_vit
 from retlab.encoders.int8 import has_fast_int8
 from retlab.encoders.joined import JOINED
-from retlab.encoders.precision import choose_dtype
+from retlab.encoders.precision import cpu_has_bfloat16
 
 VIT_S_WIDTH = 384
 
 
 def plain_precision(cluster: Cluster, device: Device, precision: FeaturePrecision) -> FeaturePrecision:
     """`auto` becomes `float32` where that is what it means, so that jobs which ask for either share a cache."""
-    cpus_use_float32 = choose_dtype("auto", torch.device("cpu")) == torch.float32
-    if precision == "auto" and cpus_use_float32 and own_device(device) == "cpu" and cluster.is_local():
+    if precision == "auto" and not cpu_has_bfloat16() and own_device(device) == "cpu" and cluster.is_local():
         return "float32"
     return precision
 

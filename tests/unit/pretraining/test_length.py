@@ -1,7 +1,8 @@
+import pytest
 import torch
 
 from retlab.config.loading import load_recipe
-from retlab.pretraining.length import IMAGES_PER_CORE, MOST_EPOCHS, run_length
+from retlab.pretraining.length import MOST_EPOCHS, run_length
 from retlab.pretraining.start import starting_encoder
 from retlab.pretraining.timing import Speed, measure_speed
 from retlab.workflows.hardware import roughly
@@ -17,10 +18,15 @@ def test_a_length_that_is_given_holds_on_any_hardware():
     assert [length(160, cores, "train.steps=9") for cores in (1, None)] == [9, 9]
 
 
-def test_gpus_and_small_cohorts_get_every_epoch_and_cpus_what_they_can_afford():
+def test_gpus_and_small_cohorts_get_every_epoch():
     assert length(160, 1) == length(160, None) == MOST_EPOCHS * 10
     assert length(160_000, None) == MOST_EPOCHS * 10_000
-    assert length(160_000, 8) == 8 * IMAGES_PER_CORE // 16
+
+
+@pytest.mark.parametrize(("has_bfloat16", "images_per_core"), [(False, 2400), (True, 4800)])
+def test_cpus_get_what_they_can_afford(monkeypatch, has_bfloat16, images_per_core):
+    monkeypatch.setattr("retlab.pretraining.length.cpu_has_bfloat16", lambda: has_bfloat16)
+    assert length(160_000, 8) == 8 * images_per_core // 16
 
 
 def test_the_expected_time_adds_up_the_parts():
