@@ -35,7 +35,7 @@ class SearchFigures:
 
     def sensitivity(self) -> Drawing:
         """The score against each setting. Beside each loss weight that was also tried at zero is its term's gain."""
-        keys, paired = self.space.keys, self.findings.paired
+        keys, paired = self._varied_keys() or self.space.keys, self.findings.paired
         panels = []  # a setting, and whether the panel shows its term's gain
         for key in keys:
             panels.append((key, False))
@@ -89,6 +89,11 @@ class SearchFigures:
             axis.bar_label(axis.barh(keys, [shares[key] for key in keys], color=colour(0)), fmt="{:.0%}", padding=3)
             axis.set(xlabel="Share of importance", xlim=(0, 1.1))
         return drawing
+
+    def _varied_keys(self) -> list[str]:
+        """A search of only its first trials may have left some at one value."""
+        best = self.candidates[0]
+        return [key for key in self.space.keys if any(one.values[key] != best.values[key] for one in self.candidates)]
 
     def _against(self, axis: Any, key: str, metric: str | None, reference: float) -> None:
         """A metric, or else the score, against one setting."""

@@ -63,6 +63,14 @@ def test_an_ablation_gives_each_terms_share_with_its_interval():
     assert list(map(space.describe, space.rows[:2])) == ["the recipe as it is", "loss.hmi_weight=0"]
 
 
+def test_a_setting_that_no_trial_has_changed_yet_gets_no_panel(monkeypatch):
+    space, drawn = load_space("terms"), []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure))
+    trials = [Trial(n, row, 0, "finished", 0.9 + n / 1000) for n, row in enumerate(space.rows[:2])]
+    page_without_intervals(space, trials, {"auroc": 0.8})
+    assert {axis.get_xlabel().splitlines()[0] for axis in drawn[0].axes} == {"λ hmi (loss.hmi_weight)"}
+
+
 def test_a_data_efficiency_report_draws_each_task_and_keeps_notes_as_text(tmp_path):
     space = load_space("data_efficiency")
     names = ["validation/macro_auroc", "validation/macro_auprc", "validation/a/dr/auroc", "validation/b/amd/auroc"]
